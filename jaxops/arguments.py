@@ -1,0 +1,131 @@
+"""Checks that turn what users pass into clean values, or into an error that gives the remedy."""
+
+import math
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from layouts.jax_compat import Tracer
+
+# A length is an int, or a symbolic dimension under jax.export.
+Length = Any
+
+
+def as_array(name: str, value: Any) -> jax.Array | np.ndarray:
+    """`value` as an array whose dtype JAX would keep. Host data stays on the host."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(v, Tracer) for v in jax.tree.leaves(value)):
+        return jax.numpy.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged; pass an array, or nested lists of equal lengths") from error
+    if array.dtype != bool and not jax.numpy.issubdtype(array.dtype, np.number):
+        raise TypeError(
+            f"{name} must be an array of numbers, got {type(value).__name__} with dtype {array.dtype}"
+        )
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    converted = array.astype(dtype, copy=False)
+    if dtype.kind in "iu" and dtype.itemsize < array.itemsize and not np.array_equal(converted, array):
+        raise ValueError(
+            f"{name} has {array.dtype} values that do not fit in {dtype}; "
+            "enable jax_enable_x64 or convert it to a float dtype"
+        )
+    return converted
+
+
+def as_dtype(name: str, value: Any) -> np.dtype:
+    """A dtype that JAX can produce under the current settings."""
+    try:
+        dtype = jax.numpy.dtype(value.lower() if isinstance(value, str) else value)
+    except TypeError as error:
+        raise TypeError(f"{name}={value!r} is not a dtype; pass one such as 'float32' or 'uint8'") from error
+    available = jax.dtypes.canonicalize_dtype(dtype)
+    if available != dtype and value is not float and value is not int:
+        raise ValueError(f"{name}={dtype} needs jax_enable_x64; enable it, or use {available}")
+    return available
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """The entry of `choices` that `value` names, in any letter case."""
+    for candidate in choices:
+        if isinstance(value, str) and value.lower() == candidate.lower():
+            return candidate
+    raise ValueError(f"{name}={value!r} is unknown; use one of {', '.join(map(repr, choices))}")
+
+
+def flag(name: str, value: Any) -> bool:
+    require_static(name, value)
+    if np.ndim(value) != 0 or value not in (False, True):
+        raise TypeError(f"{name}={value!r} must be True or False")
+    return bool(value)
+
+
+def require_static(name: str, value: Any) -> None:
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+        raise TypeError(
+            f"{name} is traced, but it must be static; pass Python or NumPy numbers, "
+            "or list the argument in jit's static_argnames"
+        )
+
+
+def entries(name: str, value: Any) -> tuple[Any, ...]:
+    """The entries of a static sequence. One number counts as a sequence of one."""
+    require_static(name, value)
+    if isinstance(value, list | tuple | range):
+        return tuple(value)
+    return tuple(np.atleast_1d(value).tolist())
+
+
+def integers(name: str, value: Any) -> tuple[Length, ...]:
+    """Static integers, of which any may be a symbolic dimension."""
+
+    def integer(entry: Any) -> Length:
+        if jax.export.is_symbolic_dim(entry):
+            return entry
+        if isinstance(entry, bool):
+            raise TypeError
+        return operator.index(entry)
+
+    listed = entries(name, value)
+    try:
+        return tuple(map(integer, listed))
+    except TypeError:
+        raise TypeError(f"{name}={value!r} must hold integers; convert each entry with int()") from None
+
+
+def lengths(name: str, value: Any) -> tuple[Length, ...]:
+    result = integers(name, value)
+    if any(isinstance(length, int) and length < 0 for length in result):
+        raise ValueError(f"{name}={value!r} has a negative length; each must be 0 or more")
+    return result
+
+
+def scale_factors(name: str, value: Any) -> tuple[float, ...]:
+    listed = entries(name, value)
+    try:
+        if any(isinstance(entry, str | bool) for entry in listed):
+            raise TypeError
+        result = tuple(map(float, listed))
+    except TypeError:
+        raise TypeError(f"{name}={value!r} must be a number or a flat sequence of numbers") from None
+    if not all(0 < factor < math.inf for factor in result):
+        raise ValueError(f"{name}={value!r} is invalid; each factor must be positive and finite")
+    return result
+
+
+def distinct_axes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    """Axis numbers in the order given, with negative ones counted from the end."""
+    axes = integers(name, value)
+    if not all(-rank <= axis < rank for axis in axes):
+        raise ValueError(
+            f"{name}={value!r} is out of range for an array of rank {rank}; use {-rank} to {rank - 1}"
+        )
+    axes = tuple(axis % rank for axis in axes)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}={value!r} repeats an axis; name each axis once")
+    return axes

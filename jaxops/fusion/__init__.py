@@ -1,0 +1,1 @@
+"""Post-ops, and the equation that applies them inside a resize."""

@@ -1,0 +1,179 @@
+"""`PostOps`: a small elementwise program that a kernel applies to each value before storing it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
+
+from layouts.jax_compat import ShapedArray
+
+# Primitives that map each element on its own. A kernel may still lack code for one at some dtype.
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz
+    convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
+    is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not or population_count pow
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh sqrt square sub tan tanh xor""".split()  # noqa: SIM905
+)
+# These change only how JAX types or differentiates a value.
+_TRANSPARENT = frozenset({"copy", "name", "pvary", "stop_gradient"})
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_SHAPED_PARAMS = frozenset({"sharding", "out_sharding"})
+
+
+class NotElementwise(Exception):
+    """Its message is a sentence that says why an equation cannot be a post-op."""
+
+
+class ElementwiseOp(ABC):
+    """An op of jaxops that is one equation, with this object as its `op` parameter."""
+
+    @abstractmethod
+    def jaxpr(self, *operands: ShapedArray) -> ClosedJaxpr:
+        """The op's definition, traced for operands of these types."""
+
+
+class Constant(NamedTuple):
+    """A scalar, held as bytes so that NaN equals itself and -0.0 differs from 0.0."""
+
+    bits: bytes
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, value: Any, dtype: np.dtype) -> Constant:
+        return cls(np.asarray(value).astype(dtype).tobytes(), dtype)
+
+    @property
+    def value(self) -> np.generic:
+        return np.frombuffer(self.bits, self.dtype)[0]
+
+
+# An int numbers a value: the inputs come first, then the result of each step.
+Argument = int | Constant
+
+
+class Step(NamedTuple):
+    primitive: Primitive
+    arguments: tuple[Argument, ...]
+    params: tuple[tuple[str, Any], ...]
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class PostOps:
+    """Elementwise steps with no shapes and no nested calls, so that equal programs compare equal.
+
+    Inputs broadcast against each other as in NumPy.
+    """
+
+    input_dtypes: tuple[np.dtype, ...]
+    steps: tuple[Step, ...] = ()
+    result: Argument = 0
+
+    @classmethod
+    def from_jaxpr(cls, program: ClosedJaxpr) -> PostOps:
+        """Flattens a jaxpr with one result. Raises `NotElementwise`."""
+        flattener = _Flattener(len(program.in_avals))
+        (result,) = flattener.inline(program, range(len(program.in_avals)))
+        return cls(tuple(aval.dtype for aval in program.in_avals), tuple(flattener.steps), result)
+
+    @classmethod
+    def from_function(cls, function: Callable[..., jax.Array], *dtypes: np.dtype) -> PostOps:
+        with jax.enable_x64(True):
+            return cls.from_jaxpr(jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), d) for d in dtypes)))
+
+    @property
+    def dtype(self) -> np.dtype:
+        if isinstance(self.result, Constant):
+            return self.result.dtype
+        return (*self.input_dtypes, *(step.dtype for step in self.steps))[self.result]
+
+    def __repr__(self) -> str:
+        return f"[{', '.join(step.primitive.name for step in self.steps)}]"
+
+    def interpret(
+        self, inputs: Sequence[Any], constant: Callable[[Constant], Any], apply: Callable[..., Any]
+    ) -> Any:
+        """Runs the program on values of any kind; `apply(step, *arguments)` computes one step."""
+        values = list(inputs)
+
+        def read(argument: Argument) -> Any:
+            return constant(argument) if isinstance(argument, Constant) else values[argument]
+
+        for step in self.steps:
+            values.append(apply(step, *map(read, step.arguments)))
+        return read(self.result)
+
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        """The program in plain JAX. The first input has the shape of the result."""
+
+        def full(value: Any) -> jax.Array:
+            return jnp.full_like(inputs[0], value, value.dtype)
+
+        def apply(step: Step, *arguments: jax.Array) -> jax.Array:
+            return step.primitive.bind(*arguments, **dict(step.params))
+
+        return self.interpret([inputs[0], *map(full, inputs[1:])], lambda each: full(each.value), apply)
+
+
+class _Flattener:
+    def __init__(self, input_count: int) -> None:
+        self._input_count = input_count
+        self.steps: list[Step] = []
+
+    def inline(self, program: ClosedJaxpr, arguments: Sequence[Argument]) -> list[Argument]:
+        values: dict[Any, Argument] = dict(zip(program.jaxpr.invars, arguments, strict=True))
+        for var, const in zip(program.jaxpr.constvars, program.consts, strict=True):
+            if isinstance(const, jax.Array) or np.size(const) != 1:
+                raise NotElementwise("it captures an array in a nested function")
+            values[var] = Constant.of(const, var.aval.dtype)
+
+        def read(atom: Any) -> Argument:
+            if not isinstance(atom, Literal):
+                return values[atom]
+            if np.size(atom.val) != 1:
+                raise NotElementwise("it captures an array in a nested function")
+            return Constant.of(atom.val, atom.aval.dtype)
+
+        for eqn in program.jaxpr.eqns:
+            values.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))), strict=True))
+        return list(map(read, program.jaxpr.outvars))
+
+    def _equation(self, eqn: JaxprEqn, arguments: list[Argument]) -> list[Argument]:
+        name = eqn.primitive.name
+        if eqn.effects:
+            raise NotElementwise(f"{name} has a side effect")
+        if name in _CALLS:
+            return self.inline(eqn.params[_CALLS[name]], arguments)
+        if isinstance(eqn.params.get("op"), ElementwiseOp):
+            return self.inline(eqn.params["op"].jaxpr(*(atom.aval for atom in eqn.invars)), arguments)
+        if name in _TRANSPARENT or _only_broadcasts(eqn):
+            return arguments
+        if name not in ELEMENTWISE:
+            raise NotElementwise(f"{name} is not an elementwise op")
+        source, result = eqn.invars[0].aval, eqn.outvars[0].aval
+        if name == "bitcast_convert_type" and source.shape != result.shape:
+            raise NotElementwise("this bitcast changes the number of elements")
+        if name == "convert_element_type" and source.dtype == result.dtype:
+            return arguments
+        params = tuple((key, None if key in _SHAPED_PARAMS else value) for key, value in eqn.params.items())
+        self.steps.append(Step(eqn.primitive, tuple(arguments), params, result.dtype))
+        return [self._input_count + len(self.steps) - 1]
+
+
+def _only_broadcasts(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` only spells out what NumPy's broadcasting does anyway."""
+    if eqn.primitive.name not in ("broadcast_in_dim", "reshape") or len(eqn.invars) != 1:
+        return False
+    before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    added = len(after) - len(before)
+    if eqn.primitive.name == "reshape":
+        return eqn.params["dimensions"] is None and after == (1,) * added + before
+    return tuple(eqn.params["broadcast_dimensions"]) == tuple(range(added, len(after)))

@@ -1,0 +1,1 @@
+"""Resize: tap tables, the plain JAX definition, and the primitive that carries them."""

@@ -1,0 +1,35 @@
+"""Which axes `resize` works on when the caller names none. It never guesses a layout."""
+
+from jaxops.arguments import Length
+
+_MAX_COLOURS = 4
+_SHORT_AXIS = 16
+
+
+def implied_axes(shape: tuple[Length, ...], count: int | None, call: str) -> tuple[int, ...]:
+    """The `count` axes to resize; None stands for height and width. `call` is quoted in the error."""
+    rank = len(shape)
+    if count == rank:
+        return tuple(range(rank))
+    resized = 2 if count is None else count
+    if 0 < resized < rank and (count is not None or rank <= 4) and _ends_in_colour(shape):
+        return tuple(range(rank - 1 - resized, rank - 1))
+    if resized > rank and count is not None:
+        raise ValueError(f"{call} has {count} entries, but x has shape {shape}; give one per resized axis")
+    resized = max(min(resized, rank), 1)
+    calls = f"\n  channels first: resize(x, {call}, axes={tuple(range(rank - resized, rank))})"
+    if resized < rank:
+        calls += f"\n  channels last:  resize(x, {call}, axes={tuple(range(rank - resized - 1, rank - 1))})"
+    raise ValueError(f"axes is needed, as {call} does not say which axes of shape {shape} to resize:{calls}")
+
+
+def _ends_in_colour(shape: tuple[Length, ...]) -> bool:
+    colours, neighbour = shape[-1], shape[-2]
+    if not isinstance(colours, int) or colours > _MAX_COLOURS:
+        return False
+    if not isinstance(neighbour, int):
+        return True  # Channel counts are fixed, so a symbolic length beside a short one is a width.
+    # (N, 2048, 8, 4) is more likely a small channels-first feature map than a sliver of an image.
+    before = shape[-3] if len(shape) > 2 else 0
+    feature_map = neighbour <= _SHORT_AXIS and (not isinstance(before, int) or before > _SHORT_AXIS)
+    return colours < neighbour and not feature_map

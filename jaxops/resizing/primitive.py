@@ -1,0 +1,92 @@
+"""The `resize` equation: one linear primitive behind every convention."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.backends import current_backend
+from jaxops.casting import is_float
+from jaxops.resizing.lowering import lower_resize, register_kernels
+from jaxops.resizing.resampling import Resampling
+from layouts import jax_compat
+from layouts.jax_compat import ShapedArray, Tracer, Zero
+
+MAX_LENGTH = 2**27
+MAX_ELEMENTS = 2**36
+
+
+def apply_resampling(x: jax.Array | np.ndarray, resampling: Resampling) -> jax.Array:
+    """Runs `resampling` on `x`, as one equation."""
+    if isinstance(x, Tracer):
+        return resize_p.bind(x, resampling=resampling, backend=current_backend())
+    return _jitted(resampling, current_backend())(x)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(resampling: Resampling, backend: str) -> Callable[..., jax.Array]:
+    def resize(x: jax.Array) -> jax.Array:
+        return resize_p.bind(x, resampling=resampling, backend=backend)
+
+    return jax.jit(resize)
+
+
+def resized_type(x: ShapedArray, *, resampling: Resampling, **_: Any) -> ShapedArray:
+    shape = resampling.output_shape(x.shape)
+    for each in resampling.passes:
+        before, after = x.shape[each.axis], shape[each.axis]
+        if any(isinstance(length, int) and length > MAX_LENGTH for length in (before, after)):
+            raise ValueError(
+                f"the size takes axis {each.axis} from length {before} to {after}, past the limit of "
+                f"{MAX_LENGTH:,} for a resized axis; resize the data in pieces"
+            )
+        if before == 0 and 0 not in shape and not resampling.transposed:
+            raise ValueError(
+                f"the input's axis {each.axis} is empty, so there is nothing to resize to size {after}; "
+                "pass an input with at least one sample along it"
+            )
+        if (mesh_axes := x.sharding.spec[each.axis]) is not None:
+            raise ValueError(
+                f"the input's resized axis {each.axis} is sharded over {mesh_axes!r}; "
+                "shard a batch or channel axis instead, or replicate this one with jax.sharding.reshard"
+            )
+    if math.prod(length for length in shape if isinstance(length, int)) > MAX_ELEMENTS:
+        raise ValueError(
+            f"the size gives a result of shape {shape}, past the limit of {MAX_ELEMENTS:,} elements; "
+            "ask for a smaller size, or resize the batch in pieces"
+        )
+    return x.update(shape=shape, dtype=resampling.dtype, weak_type=False)
+
+
+def _batch(args: Any, axes: Any, *, resampling: Resampling, backend: str) -> tuple[jax.Array, int]:
+    x = jax_compat.batch_to_front(args[0], axes[0])
+    return resize_p.bind(x, resampling=resampling.batched(), backend=backend), 0
+
+
+def _jvp(primals: Any, tangents: Any, *, resampling: Resampling, backend: str) -> tuple[jax.Array, Any]:
+    bind = functools.partial(resize_p.bind, resampling=resampling, backend=backend)
+    result = bind(*primals)
+    if not is_float(resampling.dtype) or resampling.is_ordered or isinstance(tangents[0], Zero):
+        return result, Zero(jax.typeof(result).to_tangent_aval())
+    return result, bind(*tangents)
+
+
+def _transpose(cotangent: Any, x: Any, *, resampling: Resampling, backend: str) -> list[Any]:
+    if isinstance(cotangent, Zero):
+        return [Zero(x.aval)]
+    return [resize_p.bind(cotangent, resampling=resampling.transpose(x.aval.dtype), backend=backend)]
+
+
+resize_p = jax_compat.define_primitive(
+    "resize",
+    abstract_eval=resized_type,
+    impl=lambda x, *, resampling, backend: _jitted(resampling, backend)(x),
+    lowering=lower_resize,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)
+register_kernels(resize_p)

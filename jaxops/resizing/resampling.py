@@ -1,0 +1,91 @@
+"""`Resampling`: the complete, hashable description of one resize, whatever convention it came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxops.arguments import Length
+from jaxops.casting import is_integer
+from jaxops.resizing.taps import Sampling, TapTable
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What a fixed-point convention does to the sums of one pass.
+
+    It divides by `2**shift`, rounds to a whole number with ties away from zero (upward for integer sums),
+    and clamps to the range of the integer type `saturate_to`, if there is one.
+    """
+
+    shift: int = 0
+    saturate_to: np.dtype | None = None
+
+
+@dataclass(frozen=True)
+class Pass:
+    axis: int
+    sampling: Sampling
+    rounding: Rounding | None = None
+
+
+class TabledPass(NamedTuple):
+    axis: int
+    table: TapTable
+    rounding: Rounding | None
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """One pass per axis, then a saturating cast to `dtype`.
+
+    `accumulator` is float32, float64, or int32 for tables of whole numbers. None means that every table
+    picks one input, whose bits are copied. Passes run in the order given only if one of them rounds.
+    """
+
+    passes: tuple[Pass, ...]
+    accumulator: np.dtype | None
+    dtype: np.dtype
+    transposed: bool = False
+
+    def __repr__(self) -> str:
+        passes = ", ".join(f"{each.axis}: {each.sampling}" for each in self.passes)
+        return f"{{{passes}}}{'.T' if self.transposed else ''}"
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(each.rounding for each in self.passes)
+
+    def output_shape(self, shape: tuple[Length, ...]) -> tuple[Length, ...]:
+        result = list(shape)
+        for each in self.passes:
+            result[each.axis] = each.sampling.input_length if self.transposed else each.sampling.output_length
+        return tuple(result)
+
+    def tabled_passes(self) -> list[TabledPass]:
+        """The passes that do something. Traced tables cannot be transposed, and are left as they are."""
+        passes = []
+        for each in self.passes:
+            table = each.sampling.table()
+            if self.transposed and not table.is_traced:
+                table = table.transposed()
+            if each.rounding or not table.is_identity:
+                passes.append(TabledPass(each.axis, table, each.rounding))
+        return passes
+
+    def batched(self) -> Resampling:
+        """The same resize on data with one more leading axis."""
+        return replace(self, passes=tuple(replace(each, axis=each.axis + 1) for each in self.passes))
+
+    def transpose(self, input_dtype: np.dtype) -> Resampling:
+        """The transposed map, from this one's result back to its floating-point input."""
+        accumulator = self.accumulator or accumulator_for(self.dtype, input_dtype)
+        return Resampling(self.passes, accumulator, input_dtype, not self.transposed)
+
+
+def accumulator_for(input_dtype: np.dtype, dtype: np.dtype) -> np.dtype:
+    """float32, unless the input or the result holds more than that resolves."""
+    wide_integers = is_integer(dtype) and is_integer(input_dtype) and input_dtype.itemsize >= 4
+    return np.dtype(np.float64 if wide_integers or np.float64 in (input_dtype, dtype) else np.float32)

@@ -1,0 +1,148 @@
+"""Tap tables: how each output of one axis is a weighted sum of a window of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.arguments import Length
+
+# A NumPy array, or a traced JAX array where a length is symbolic.
+TableArray = Any
+
+
+def array_module(*lengths: Length) -> Any:
+    """NumPy for known lengths. Symbolic ones need jax.numpy, which builds the table at run time."""
+    return jnp if any(map(jax.export.is_symbolic_dim, lengths)) else np
+
+
+@dataclass(frozen=True, eq=False)
+class TapTable:
+    """`output[o] = sum(weights[o, k] * input[first[o] + k] for k in range(taps))`.
+
+    A tap of weight zero is absent: it adds nothing, even where its input is NaN or infinite.
+    Builders may let windows overhang the input; those taps are absent too.
+    """
+
+    input_length: Length
+    first: TableArray  # (outputs,) integers
+    weights: TableArray  # (outputs, taps) float64
+
+    @classmethod
+    def picking(cls, input_length: Length, indices: TableArray) -> TapTable:
+        """Each output copies one input. An index outside the input gives zero."""
+        return cls(input_length, indices, indices.__array_namespace__().ones((*indices.shape, 1)))
+
+    @property
+    def output_length(self) -> Length:
+        return self.weights.shape[0]
+
+    @property
+    def taps(self) -> Length:
+        return self.weights.shape[1]
+
+    @property
+    def is_traced(self) -> bool:
+        return isinstance(self.first, jax.Array)
+
+    @property
+    def _xp(self) -> Any:
+        return jnp if self.is_traced else np
+
+    @property
+    def indices(self) -> TableArray:
+        return self.first[:, None] + self._xp.arange(self.taps)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether this trimmed table copies its input."""
+        return (
+            not self.is_traced
+            and self.weights.shape == (self.input_length, 1)
+            and bool(np.all(self.weights == 1))
+            and np.array_equal(self.first, np.arange(self.input_length))
+        )
+
+    def without_overhang(self) -> TapTable:
+        """Taps outside the input get weight zero."""
+        indices = self.indices
+        inside = (indices >= 0) & (indices < self.input_length)
+        return replace(self, weights=self._xp.where(inside, self.weights, 0))
+
+    def repeating_edges(self) -> TapTable:
+        """Taps outside the input read the nearest edge sample."""
+        xp, last, indices = self._xp, self.input_length - 1, self.indices
+        before = xp.where(indices < 0, self.weights, 0).sum(axis=1, keepdims=True)
+        after = xp.where(indices > last, self.weights, 0).sum(axis=1, keepdims=True)
+        moved = self.without_overhang()._starting_at(xp.clip(self.first, 0, last), self.taps)
+        indices = moved.indices
+        return replace(moved, weights=moved.weights + before * (indices == 0) + after * (indices == last))
+
+    def normalized(self) -> TapTable:
+        """Each output's weights sum to one, unless they summed to zero."""
+        total = self.weights.sum(axis=1, keepdims=True)
+        return replace(self, weights=self.weights / self._xp.where(total == 0, 1, total))
+
+    def unpadded(self, before: int, after: int) -> TapTable:
+        """The table for data that lacks the zeros at its ends which this one was built for."""
+        return TapTable(self.input_length - before - after, self.first - before, self.weights)
+
+    def trimmed(self) -> TapTable:
+        """The equal table with the fewest taps, and with every window inside the input."""
+        table = self.without_overhang()
+        if self.is_traced:
+            return table
+        present = table.weights != 0
+        start = present.argmax(axis=1)
+        stop = self.taps - present[:, ::-1].argmax(axis=1)
+        used = present.any(axis=1)
+        taps = int(np.max(stop - start, where=used, initial=1))
+        # An output with no taps borrows a neighbour's window, so that nearby outputs read nearby inputs.
+        neighbour = np.maximum.accumulate(np.where(used, np.arange(len(used)), used.argmax()))
+        first = np.clip((self.first + start)[neighbour], 0, self.input_length - taps)
+        return table._starting_at(first, taps)
+
+    def transposed(self) -> TapTable:
+        """The table of the transposed linear map, from a trimmed table with known lengths."""
+        outputs, taps = np.nonzero(self.weights)
+        inputs = self.first[outputs] + taps
+        first = np.full(self.input_length, self.output_length)
+        np.minimum.at(first, inputs, outputs)
+        columns = outputs - first[inputs]
+        weights = np.zeros((self.input_length, columns.max(initial=0) + 1))
+        weights[inputs, columns] = self.weights[outputs, taps]
+        return TapTable(self.output_length, first, weights).trimmed()
+
+    def _starting_at(self, first: TableArray, taps: Length) -> TapTable:
+        """Moves each window over the same weights."""
+        xp = self._xp
+        columns = (first - self.first)[:, None] + xp.arange(taps)
+        kept = xp.clip(columns, 0, self.taps - 1)
+        weights = xp.where(columns == kept, xp.take_along_axis(self.weights, kept, axis=1), 0)
+        return TapTable(self.input_length, first, weights)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The recipe `build(input_length, output_length, *options)` for one axis's table.
+
+    Equations carry the recipe, which is cheap to hash and print; the table is built when JAX lowers.
+    `build` is a module-level function that cannot fail, and it never sees a length of zero.
+    """
+
+    build: Callable[..., TapTable]
+    input_length: Length
+    output_length: Length
+    options: tuple[Hashable, ...] = ()
+
+    def table(self) -> TapTable:
+        return self.build(self.input_length, self.output_length, *self.options).trimmed()
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(map(str, (self.input_length, self.output_length, *self.options)))
+        return f"{self.build.__name__}({arguments})"

@@ -1,0 +1,87 @@
+"""The one module that touches JAX's legacy namespaces or knows how its releases differ."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.core import ShapedArray, Tracer, max_dim
+from jax.extend.core import Primitive, primitives
+from jax.interpreters import ad, batching, mlir
+
+__all__ = [
+    "LoweringContext",
+    "ShapedArray",
+    "Tracer",
+    "Zero",
+    "batch_to_front",
+    "define_primitive",
+    "instantiate_zeros",
+    "is_exporting",
+    "is_partitioned",
+    "is_undefined_primal",
+    "lower_function",
+    "max_dim",
+    "register_lowering",
+    "with_weak_type",
+]
+
+LoweringContext = mlir.LoweringRuleContext
+Zero = ad.Zero
+instantiate_zeros = ad.instantiate_zeros
+is_undefined_primal = ad.is_undefined_primal
+register_lowering = mlir.register_lowering
+
+
+def define_primitive(
+    name: str,
+    *,
+    abstract_eval: Callable[..., Any],
+    impl: Callable[..., Any],
+    lowering: Callable[..., Any],
+    batch: Callable[..., Any],
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any],
+) -> Primitive:
+    """A primitive with one result. Each rule has the signature that JAX's registry for it expects."""
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(abstract_eval)
+
+    @primitive.def_impl
+    def run_eagerly(*args: Any, **params: Any) -> Any:
+        # `impl` jits a call of this primitive, which would come straight back here under disable_jit.
+        with jax.disable_jit(False):
+            return impl(*args, **params)
+
+    mlir.register_lowering(primitive, lowering)
+    batching.primitive_batchers[primitive] = batch
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    return primitive
+
+
+def lower_function(ctx: LoweringContext, function: Callable[..., jax.Array], *args: Any) -> Any:
+    """Lowers an equation as a call of plain JAX `function`."""
+    return mlir.lower_fun(function, multiple_results=False)(ctx, *args)
+
+
+def batch_to_front(x: jax.Array, batch_axis: int | None) -> jax.Array:
+    """Moves a vmapped axis to the front. An unbatched operand gets an axis of length 1 there."""
+    return x[None] if batch_axis is None else jax.numpy.moveaxis(x, batch_axis, 0)
+
+
+def is_exporting(ctx: LoweringContext) -> bool:
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
+def is_partitioned(ctx: LoweringContext) -> bool:
+    """Whether XLA may split this equation over devices, as opposed to running it whole on each."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return isinstance(axes, mlir.ShardingContext) and axes.num_devices > 1
+
+
+def with_weak_type(x: jax.Array, weak_type: bool) -> jax.Array:
+    if jax.typeof(x).weak_type == weak_type:
+        return x
+    return primitives.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak_type, sharding=None)

@@ -1,0 +1,33 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500, derandomize=False)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["auto", "xla"])
+def backend(request):
+    """Runs a test on the generated kernels, and again on the plain JAX definitions."""
+    import jaxops
+
+    with jaxops.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def drop_executables():
+    """Thousands of live executables would run into the system's limit on memory mappings."""
+    yield
+    jax.clear_caches()
