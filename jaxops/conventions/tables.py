@@ -1,0 +1,80 @@
+"""What the libraries' table builders share.
+
+Builders compute in float64 and call `single` wherever their library holds a float32. That gives the same bits
+in NumPy and, for symbolic lengths, under XLA, which is free to regroup float32 arithmetic.
+A product and a sum inside one `single` are a fused multiply-add.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.arguments import Length
+from jaxops.resizing.filters import Filter
+from jaxops.resizing.taps import TableArray, TapTable, array_module
+from layouts.jax_compat import max_dim
+
+
+def single(value: Any) -> TableArray:
+    """`value` rounded to float32, and held in float64."""
+    if isinstance(value, jax.Array):
+        return jax.lax.reduce_precision(value.astype(np.float64), exponent_bits=8, mantissa_bits=23)
+    return np.asarray(value, np.float32).astype(np.float64)
+
+
+def double(value: Any) -> TableArray:
+    """Stands in for `single` where a library computes in float64."""
+    return value if isinstance(value, jax.Array) else np.asarray(value, np.float64)
+
+
+Precision = Callable[[Any], TableArray]
+
+
+def precision(is_double: bool) -> Precision:
+    return double if is_double else single
+
+
+def axis_numbers(input_length: Length, output_length: Length) -> tuple[Any, Any, Any, TableArray]:
+    """The array module, then both lengths and the output indices as float64."""
+    xp = array_module(input_length, output_length)
+    before, after = (xp.asarray(length).astype(np.float64) for length in (input_length, output_length))
+    return xp, before, after, xp.arange(output_length).astype(np.float64)
+
+
+def picks(input_length: Length, indices: TableArray) -> TapTable:
+    """Copies the inputs at these whole numbers, or the nearest that exist."""
+    return TapTable.picking(input_length, indices.clip(0, input_length - 1).astype(np.int64))
+
+
+def window(input_length: Length, centres: TableArray, radius: float, width: Any = 1.0) -> TableArray:
+    """For each centre, consecutive indices that cover `radius * width` on both sides of it.
+
+    A traced `width` may not exceed the distance between outputs, unless that is below one.
+    """
+    xp = centres.__array_namespace__()
+    if isinstance(width, jax.Array):
+        taps = math.ceil(2 * radius) * ((input_length - 1) // max_dim(centres.shape[0] - 1, 1) + 1)
+    else:
+        taps = math.ceil(2 * radius * width)
+    return xp.floor(centres - radius * width).astype(np.int64)[:, None] + xp.arange(taps + 2)
+
+
+def filtered(input_length: Length, centres: TableArray, filter: Filter, width: Any = 1.0) -> TapTable:
+    """`filter`, stretched by `width`, at each centre. The caller deals with borders and normalization."""
+    indices = window(input_length, centres, filter.radius, width)
+    return TapTable(input_length, indices[:, 0], filter((indices - centres[:, None]) / width))
+
+
+def overlaps(input_length: Length, starts: TableArray, stops: TableArray, width: Any) -> TapTable:
+    """Each input weighs as much of its unit cell as lies between an output's start and stop."""
+    xp = starts.__array_namespace__()
+    indices = window(input_length, starts + width / 2, 0.5, width)
+    covered = xp.minimum(stops[:, None], indices + 1) - xp.maximum(starts[:, None], indices)
+    return TapTable(input_length, indices[:, 0], xp.maximum(covered, 0))
+
+
+def at_least_one(value: Any) -> Any:
+    return value.clip(1, None) if isinstance(value, jax.Array) else max(float(value), 1.0)
