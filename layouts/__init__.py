@@ -1,1 +1,7 @@
 """Memory layouts, and arrays stored in them."""
+
+from layouts.blocked import Blocked
+from layouts.layout import LAYOUTS, Layout
+from layouts.packing import pack, reorder, unpack
+
+__all__ = ["LAYOUTS", "Blocked", "Layout", "pack", "reorder", "unpack"]
