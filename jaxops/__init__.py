@@ -1,6 +1,63 @@
 """Fast, exact ops for JAX."""
 
 from jaxops.backends import backend
+from jaxops.elementwise.activations import activation, is_relu, is_relu6
+from jaxops.elementwise.arithmetic import (
+    add,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    power,
+    prelu,
+    squared_difference,
+    subtract,
+)
+from jaxops.elementwise.operands import result_type
+from jaxops.elementwise.predicates import (
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    not_equal,
+)
+from jaxops.quantization.conversions import dequantize, fake_quantize, quantize
+from jaxops.quantization.params import QParams
+from jaxops.quantization.tensor import QTensor
 from jaxops.resizing.resize import resize
 
-__all__ = ["backend", "resize"]
+__all__ = [
+    "QParams",
+    "QTensor",
+    "activation",
+    "add",
+    "backend",
+    "dequantize",
+    "divide",
+    "equal",
+    "fake_quantize",
+    "greater",
+    "greater_equal",
+    "is_relu",
+    "is_relu6",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "maximum",
+    "minimum",
+    "multiply",
+    "not_equal",
+    "power",
+    "prelu",
+    "quantize",
+    "resize",
+    "result_type",
+    "squared_difference",
+    "subtract",
+]

@@ -6,11 +6,23 @@ _MAX_COLOURS = 4
 _SHORT_AXIS = 16
 
 
-def implied_axes(shape: tuple[Length, ...], count: int | None, call: str) -> tuple[int, ...]:
-    """The `count` axes to resize; None stands for height and width. `call` is quoted in the error."""
+def implied_axes(
+    shape: tuple[Length, ...], count: int | None, call: str, spatial: tuple[int, ...] | None = None
+) -> tuple[int, ...]:
+    """The `count` axes to resize; None stands for height and width. `call` is quoted in the error.
+
+    `spatial` lists the spatial axes of data whose layout names them.
+    """
     rank = len(shape)
     if count == rank:
         return tuple(range(rank))
+    if spatial is not None:
+        if count in (None, len(spatial)):
+            return spatial
+        raise ValueError(
+            f"{call} does not match the spatial axes {spatial} of logical shape {shape}; "
+            "give one entry for each, or pass axes"
+        )
     resized = 2 if count is None else count
     if 0 < resized < rank and (count is not None or rank <= 4) and _ends_in_colour(shape):
         return tuple(range(rank - 1 - resized, rank - 1))

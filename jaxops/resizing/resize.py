@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -14,7 +13,7 @@ from jaxops.arguments import Length
 from jaxops.resizing import filters, sampling
 from jaxops.resizing.axes import implied_axes
 from jaxops.resizing.dtypes import checked_accumulator
-from jaxops.resizing.operands import as_resizable, resample
+from jaxops.resizing.operands import as_resizable, resample, spatial_axes
 from jaxops.resizing.primitive import MAX_LENGTH
 from jaxops.resizing.resampling import Pass, Resampling
 from jaxops.resizing.taps import Sampling
@@ -39,26 +38,31 @@ def resize(
     antialias: bool = True,
     align_corners: bool = False,
     dtype: DTypeLike | None = None,
-) -> jax.Array:
+) -> Any:
     """Resizes `x`, with the filters, half-pixel centres and borders of `jax.image.resize`.
 
     >>> resize(photos, (224, 224), dtype="float32")             # (N, H, W, 3)
     >>> resize(features, scale=2, axes=(2, 3), mode="nearest")  # (N, C, H, W)
 
     Args:
-      x: the data. Gradients flow to it; every other argument is static.
+      x: an array, a `Blocked` or a `QTensor`; the result is of the same kind.
+        Gradients flow to it; every other argument is static.
       size: the new length of each resized axis.
       scale: instead of `size`, a factor for each resized axis, or one for them all.
         A length becomes `floor(length * scale + 1e-6)`.
       axes: the axes to resize. The default is all of them if `size` has an entry for each, or else
-        those just before a last axis that is plainly colour. Any other layout needs `axes`.
+        a `Blocked`'s spatial axes, or those just before a last axis that is plainly colour.
+        Any other layout needs `axes`.
       mode: "nearest", "linear", "cubic", "lanczos3", "lanczos5" or "area".
       antialias: whether to widen the filter on an axis that shrinks. Nearest and area have no filter.
       align_corners: whether the first and last samples of input and output coincide.
       dtype: the result's dtype, by default that of `x`. Integers round to nearest even and saturate.
+        With a `QTensor`, a float dtype gives plain real values.
     """
     x = as_resizable("x", x)
-    resampling = plan_resize(x.shape, x.dtype, size, scale, axes, mode, antialias, align_corners, dtype)
+    resampling = plan_resize(
+        x.shape, x.dtype, size, scale, axes, mode, antialias, align_corners, dtype, spatial_axes(x)
+    )
     return resample(x, resampling)
 
 
@@ -72,6 +76,7 @@ def plan_resize(
     antialias: Any,
     align_corners: Any,
     dtype: Any,
+    spatial: tuple[int, ...] | None = None,
 ) -> Resampling:
     """Checks the arguments of `resize`, and describes that call."""
     mode = arguments.choice("mode", mode, MODES)
@@ -86,13 +91,15 @@ def plan_resize(
 
     passes = tuple(
         Pass(axis, sampled(shape[axis], length))
-        for axis, length in sorted(_new_lengths(shape, size, scale, axes).items())
+        for axis, length in sorted(_new_lengths(shape, size, scale, axes, spatial).items())
         if length != shape[axis]
     )
     return Resampling(passes, checked_accumulator(input_dtype, dtype, copies=mode == "nearest"), dtype)
 
 
-def _new_lengths(shape: tuple[Length, ...], size: Any, scale: Any, axes: Any) -> dict[int, Length]:
+def _new_lengths(
+    shape: tuple[Length, ...], size: Any, scale: Any, axes: Any, spatial: tuple[int, ...] | None
+) -> dict[int, Length]:
     if (size is None) == (scale is None):
         raise ValueError(f"pass exactly one of size and scale, got size={size!r} and scale={scale!r}")
     if not shape:
@@ -103,7 +110,7 @@ def _new_lengths(shape: tuple[Length, ...], size: Any, scale: Any, axes: Any) ->
         values, call = arguments.scale_factors("scale", scale), f"scale={scale!r}"
         one_for_all = np.ndim(scale) == 0
     if axes is None:
-        axes = implied_axes(shape, None if one_for_all and len(shape) > 1 else len(values), call)
+        axes = implied_axes(shape, None if one_for_all and len(shape) > 1 else len(values), call, spatial)
     axes = arguments.distinct_axes("axes", axes, len(shape))
     if one_for_all:
         values *= len(axes)

@@ -1,0 +1,1 @@
+"""Arithmetic, comparisons and activations on plain, blocked and quantized data."""

@@ -1,0 +1,190 @@
+"""The activations of Arm Compute Library and OpenVINO, each one line of plain JAX."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import arguments
+from jaxops.casting import is_float, is_integer
+from jaxops.elementwise import integers
+from jaxops.elementwise.apply import apply
+from jaxops.elementwise.integers import where
+from jaxops.elementwise.op import Function
+from jaxops.elementwise.operands import type_of
+from jaxops.quantization.params import QParams
+from jaxops.quantization.tensor import QTensor
+from layouts.jax_compat import Tracer
+
+
+class Kind(NamedTuple):
+    """`defaults` has an entry for each parameter: its value, or what it means if it is required."""
+
+    formula: Callable[..., Any]
+    defaults: tuple[float | str, ...] = ()
+    keeps_integers: bool = False
+
+
+def _relu(x: Any) -> Any:
+    return where(x <= 0, 0, x)
+
+
+def _clamp(x: Any, low: Any, high: Any) -> Any:
+    """Unlike a minimum of a maximum, it has slope 0 at its corners, as `jax.nn.relu6` does."""
+    x = where(x <= low, low, x)
+    return where(x >= high, high, x)
+
+
+def _hard_sigmoid(x: jax.Array) -> jax.Array:
+    return _clamp(x + 3, 0, 6) / 6
+
+
+KINDS = {
+    "identity": Kind(lambda x: x, keeps_integers=True),
+    "negative": Kind(lambda x: -x, keeps_integers=True),
+    "abs": Kind(abs, keeps_integers=True),
+    "square": Kind(lambda x: x * x, keeps_integers=True),
+    "sqrt": Kind(jnp.sqrt),
+    "round": Kind(jnp.round),
+    "linear": Kind(lambda x, a, b: a * x + b, (1.0, 0.0)),
+    "relu": Kind(_relu, keeps_integers=True),
+    "bounded_relu": Kind(lambda x, a: _clamp(x, 0, a), ("the upper bound",), True),
+    "lu_bounded_relu": Kind(lambda x, a, b: _clamp(x, b, a), ("the upper bound", "the lower bound"), True),
+    "clamp": Kind(_clamp, ("the lower bound", "the upper bound"), True),
+    "leaky_relu": Kind(lambda x, a: where(x > 0, x, a * x), ("the slope below zero",)),
+    "elu": Kind(lambda x, a: where(x > 0, x, a * jnp.expm1(where(x > 0, 0, x))), (1.0,)),
+    "soft_relu": Kind(jax.nn.softplus),
+    "logistic": Kind(jax.lax.logistic),
+    "tanh": Kind(lambda x, a, b: a * jnp.tanh(b * x), (1.0, 1.0)),
+    "swish": Kind(lambda x, a: x * jax.lax.logistic(a * x), (1.0,)),
+    "hard_sigmoid": Kind(_hard_sigmoid),
+    "hard_swish": Kind(lambda x: x * _hard_sigmoid(x)),
+    "mish": Kind(lambda x: x * jnp.tanh(jax.nn.softplus(x))),
+    "gelu": Kind(lambda x: x * jax.lax.erfc(x * -math.sqrt(0.5)) / 2),
+}
+_ALIASES = {
+    "prelu": "leaky_relu",
+    "softplus": "soft_relu",
+    "sigmoid": "logistic",
+    "silu": "swish",
+    "hsigmoid": "hard_sigmoid",
+    "hswish": "hard_swish",
+}
+_NAMES = {name: name for name in KINDS} | _ALIASES
+
+
+@dataclass(frozen=True, repr=False)
+class Activation(Function):
+    """`a` and `b` are None where the kind has no such parameter, or where they are operands."""
+
+    kind: str
+    a: float | None = None
+    b: float | None = None
+    name = "activation"
+    operand_names = ("x", "a", "b")
+
+    @property
+    def constants(self) -> list[float]:
+        return [each for each in (self.a, self.b) if each is not None]
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(map(str, self.constants))})" if self.constants else self.kind
+
+    def result(self, *operands: Any, dtype: Any, out: QParams | None) -> np.dtype | QParams:
+        types = list(map(type_of, self.operand_names, operands))
+        x, dtype = operands[0], types[0].dtype
+        if out is not None:
+            return out
+        if isinstance(x, QTensor):
+            return x.params if len(operands) == 1 else x.params.from_end(x.ndim)
+        if is_float(dtype) or (is_integer(dtype) and KINDS[self.kind].keeps_integers and len(operands) == 1):
+            return dtype
+        exact = ", ".join(name for name, kind in KINDS.items() if kind.keeps_integers)
+        raise TypeError(
+            f"x has dtype {dtype}, but this {self.kind} needs a float dtype or a QTensor; cast with "
+            f".astype('float32'). Plain integers work with {exact}, if a and b are static numbers"
+        )
+
+    def on_reals(self, *operands: jax.Array) -> jax.Array:
+        return KINDS[self.kind].formula(*operands, *self.constants)
+
+    def on_integers(self, *operands: integers.Integer, dtype: np.dtype) -> jax.Array:
+        # Rounding and saturating a bound does to it what they would do to the result.
+        least, most = integers.limits(dtype)
+        bounds = [round(min(max(each, least), most)) for each in self.constants]
+        return integers.evaluate(KINDS[self.kind].formula, [*operands, *bounds], dtype, wraps=False)
+
+
+def activation(x: Any, kind: str, a: Any = None, b: Any = None, *, out: QParams | None = None) -> Any:
+    """Applies an activation to float, quantized or blocked data.
+
+    >>> activation(x, "lu_bounded_relu", 6, 0)
+    >>> activation(q, "logistic", out=QParams(1 / 256, 0, "uint8"))
+
+    Args:
+      x: an array, a `Blocked` or a `QTensor`. The result is of the same kind and dtype.
+      kind: a name such as "relu", "bounded_relu", "leaky_relu", "tanh", "hard_swish" or "gelu".
+      a, b: the kind's parameters: numbers, or arrays that broadcast against `x`.
+        They default to what the name means, and are required where it does not say.
+      out: the `QParams` of a quantized result, by default those of `x`.
+    """
+    kind = _kind(kind)
+    defaults, parameters = KINDS[kind].defaults, []
+    for index, (name, value) in enumerate((("a", a), ("b", b))):
+        if index >= len(defaults):
+            if value is not None:
+                raise ValueError(
+                    f"{name}={value!r} was given, but {kind} has no such parameter; leave it out"
+                )
+        elif value is None and isinstance(defaults[index], str):
+            raise ValueError(f"{name} is required for {kind}; pass {defaults[index]}")
+        else:
+            parameters.append(defaults[index] if value is None else value)
+    numbers = list(map(_number, "ab", parameters))
+    if None in numbers:
+        return apply(Activation(kind), x, *parameters, out=out)
+    if "the upper bound" in defaults:
+        bounds: dict[Any, Any] = {"the lower bound": 0} | dict(zip(defaults, numbers, strict=True))
+        if bounds["the upper bound"] < bounds["the lower bound"]:
+            roles = " and ".join(
+                f"{name}={n} is {role}" for name, n, role in zip("ab", numbers, defaults, strict=False)
+            )
+            raise ValueError(
+                f"{kind} has an empty range, as {roles}; the upper bound must not be below the lower"
+            )
+    return apply(Activation(kind, *numbers), x, out=out)
+
+
+def is_relu(kind: str, a: Any = None, b: Any = None) -> bool:
+    """Whether these arguments of `activation` name plain ReLU."""
+    return _kind(kind) == "relu"
+
+
+def is_relu6(kind: str, a: Any = None, b: Any = None) -> bool:
+    """Whether these arguments of `activation` clamp to [0, 6], however that is spelled."""
+    kind, bounds = _kind(kind), (_number("a", a), _number("b", b))
+    if kind == "bounded_relu":
+        return bounds[0] == 6
+    return (kind, bounds) in (("lu_bounded_relu", (6, 0)), ("clamp", (0, 6)))
+
+
+def _kind(value: Any) -> str:
+    return _NAMES[
+        value if isinstance(value, str) and value in _NAMES else arguments.choice("kind", value, _NAMES)
+    ]
+
+
+def _number(name: str, value: Any) -> float | None:
+    """`value` if it is one static number."""
+    if type(value) not in (int, float):
+        if isinstance(value, Tracer) or not isinstance(value, np.generic | np.ndarray | jax.Array):
+            return None
+        if value.ndim or not (is_float(value.dtype) or is_integer(value.dtype)):
+            return None
+    if math.isnan(number := float(value)):
+        raise ValueError(f"{name} is NaN; pass a number")
+    return number

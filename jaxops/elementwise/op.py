@@ -1,0 +1,142 @@
+"""`Op`: the complete, hashable description of one elementwise equation, and its definition."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from jaxops.casting import is_float, saturating_cast
+from jaxops.elementwise import reals
+from jaxops.elementwise.integers import Integer
+from jaxops.fusion.post_ops import ElementwiseOp
+from jaxops.quantization.params import QParams
+from layouts import Layout, jax_compat
+from layouts.jax_compat import ShapedArray
+
+
+class Function(ABC):
+    """What an op computes, apart from how its operands are stored. Subclasses are frozen dataclasses."""
+
+    name: str
+    operand_names: ClassVar[tuple[str, ...]] = ("x",)
+
+    @abstractmethod
+    def result(self, *operands: Any, dtype: np.dtype | None, out: QParams | None) -> np.dtype | QParams:
+        """The type of the result, given what the caller asked for. Raises if the operands do not suit."""
+
+    @abstractmethod
+    def on_reals(self, *operands: jax.Array) -> jax.Array:
+        """The definition, for float32 or float64 operands."""
+
+    def for_derivatives(self, *operands: jax.Array) -> jax.Array:
+        return self.on_reals(*operands)
+
+    def on_integers(self, *operands: Integer, dtype: np.dtype) -> jax.Array:
+        """The exact definition, where the operands and the result are all plain integers or booleans."""
+        raise NotImplementedError
+
+
+class Traced(enum.Enum):
+    """Stands in an `Op` for quantization parameters that only its operands hold."""
+
+    PARAMS = enum.auto()
+
+
+# None is for data that is not quantized.
+Quantization = QParams | Traced | None
+
+
+def takes_operands(params: Quantization) -> bool:
+    """Whether the scale and zero point are operands of the equation, as opposed to constants in it."""
+    return params is Traced.PARAMS or (isinstance(params, QParams) and params.axis is not None)
+
+
+@dataclass(frozen=True, repr=False)
+class Op(ElementwiseOp):
+    """Dequantize, apply `function`, convert to `dtype`, zero the spare lanes.
+
+    The equation's operands are physical arrays that broadcast as in NumPy: one per input; then a scale and
+    a zero point for each input, and the output, that `takes_operands`; then the lane mask, if `is_masked`.
+
+    Attributes:
+      input_params, output_params: their axes are logical, and count from the end.
+      layout, shape: the result's layout and logical shape if it is blocked, or else None.
+      long_integers: the index and value of each input that is a Python int too long for its operand.
+    """
+
+    function: Function
+    dtype: np.dtype
+    input_params: tuple[Quantization, ...]
+    output_params: Quantization = None
+    layout: Layout | None = None
+    shape: tuple[Any, ...] | None = None
+    long_integers: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def is_masked(self) -> bool:
+        return self.layout is not None and bool(self.layout.ragged_axes(self.shape or ()))
+
+    def __repr__(self) -> str:
+        return f"{self.function}{f' in {self.layout}' if self.layout else ''}"
+
+    def jaxpr(self, *operands: ShapedArray) -> ClosedJaxpr:
+        return jax.make_jaxpr(self.definition())(*operands)
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
+    def definition(self, *, for_derivatives: bool = False) -> Callable[..., jax.Array]:
+        """The op in plain JAX. Equal ops share one function, so that JAX caches its traces."""
+
+        def definition(*operands: jax.Array) -> jax.Array:
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                return jax_compat.with_weak_type(self._masked(operands, for_derivatives), False)
+
+        definition.__name__ = self.name
+        return definition
+
+    def _masked(self, operands: tuple[jax.Array, ...], for_derivatives: bool) -> jax.Array:
+        if not self.is_masked:
+            return self._evaluate(operands, for_derivatives)
+        mask, operands = operands[-1], operands[:-1]
+        if for_derivatives:
+            # A zero cotangent times a NaN in a spare lane would reach any operand that broadcasts.
+            operands = tuple(jnp.where(mask, x, np.ones((), x.dtype)) for x in operands)
+        return jnp.where(mask, self._evaluate(operands, for_derivatives), np.zeros((), self.dtype))
+
+    def _evaluate(self, operands: tuple[jax.Array, ...], for_derivatives: bool) -> jax.Array:
+        count = len(self.input_params)
+        inputs = [jax_compat.with_weak_type(x, False) for x in operands[:count]]
+        long_integers = dict(self.long_integers)
+        dtypes = [self.dtype, *(x.dtype for index, x in enumerate(inputs) if index not in long_integers)]
+        if not any((*self.input_params, self.output_params, *map(is_float, dtypes))):
+            integers = (long_integers.get(index, x) for index, x in enumerate(inputs))
+            return self.function.on_integers(*integers, dtype=self.dtype)
+
+        real = np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+        extras = (x.astype(real) for x in operands[count:])
+        inputs = [
+            x.astype(real) if params is None else reals.dequantized(x, *_read(params, extras), real)
+            for x, params in zip(inputs, self.input_params, strict=True)
+        ]
+        result = (self.function.for_derivatives if for_derivatives else self.function.on_reals)(*inputs)
+        if self.output_params is None:
+            return saturating_cast(result, self.dtype)
+        return reals.quantized(result, *_read(self.output_params, extras), self.dtype)
+
+
+def _read(params: Any, operands: Iterator[jax.Array]) -> tuple[Any, Any]:
+    if takes_operands(params):
+        return next(operands), next(operands)
+    return float(np.float32(params.scale)), float(np.float32(params.zero_point))

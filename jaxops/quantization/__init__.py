@@ -1,0 +1,1 @@
+"""Quantized tensors, their parameters, and conversions to and from real values."""

@@ -1,0 +1,91 @@
+"""`QTensor`: integers, with the parameters that give them real values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops import arguments
+from jaxops.quantization.params import QParams, require_params
+from layouts import Blocked
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class QTensor:
+    """Quantized data. `quantize` makes one; the constructor wraps integers that are already quantized.
+
+    Attributes:
+      values: an array or a `Blocked`, of the dtype that `params` names.
+      params: its `QParams`.
+    """
+
+    values: Any
+    params: QParams
+
+    def __init__(self, values: Any, params: QParams) -> None:
+        if not isinstance(values, Blocked | jax.ShapeDtypeStruct):
+            values = arguments.as_array("values", values)
+        self._fill(values, require_params("params", params))
+        self.check("the QTensor")
+
+    @classmethod
+    def unchecked(cls, values: Any, params: QParams) -> QTensor:
+        tensor = object.__new__(cls)
+        tensor._fill(values, params)
+        return tensor
+
+    def _fill(self, values: Any, params: QParams) -> None:
+        vars(self).update(
+            values=values, params=params, _from_start=params.axis is not None and params.axis >= 0
+        )
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def check(self, name: str) -> None:
+        """Raises unless the values fit the parameters, which a pytree map can undo."""
+        if self.dtype != self.params.dtype:
+            raise TypeError(
+                f"{name} has values of dtype {self.dtype}, but its parameters are for {self.params.dtype}; "
+                "make them agree, or use jaxops.quantize on real values"
+            )
+        self.params.check(name, self.shape)
+
+    def __repr__(self) -> str:
+        return f"QTensor({self.values!r}, {self.params!r})"
+
+    # The pytree counts the channel axis from the end, so it follows the data through vmap and scan.
+    def tree_flatten(self) -> tuple[tuple[Any, QParams], bool]:
+        params = self.params
+        if params.axis is not None and params.axis >= 0:
+            params = params.from_end(self.ndim)
+        return (self.values, params), vars(self)["_from_start"]
+
+    def tree_flatten_with_keys(self) -> tuple[Any, bool]:
+        children, from_start = self.tree_flatten()
+        return tuple(
+            zip(map(jax.tree_util.GetAttrKey, ("values", "params")), children, strict=True)
+        ), from_start
+
+    @classmethod
+    def tree_unflatten(cls, from_start: bool, children: Any) -> QTensor:
+        values, params = children
+        if from_start and isinstance(params, QParams) and params.axis is not None:
+            axis = params.axis + getattr(values, "ndim", 0)
+            params = params.with_axis(axis) if axis >= 0 else params
+        tensor = object.__new__(cls)
+        vars(tensor).update(values=values, params=params, _from_start=from_start)
+        return tensor
