@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -22,6 +22,7 @@ Plan = TypeVar("Plan")
 _REMEMBERED_PLANS = 1024
 _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _MAX_SYMBOLIC_DENOMINATOR = 1024
+_MAX_CHANNELS = 4
 
 
 def remembered(plan: Callable[..., Plan]) -> Callable[..., Plan]:
@@ -64,14 +65,16 @@ def named(name: str, value: Any, names: Mapping[str, str], constants: Mapping[in
     arguments.require_static(name, value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) in constants:
         return constants[int(value)]
-    return names[arguments.choice(name, enum_name(value), names)]
+    return names[choice(name, value, names)]
 
 
-def enum_name(value: Any) -> Any:
-    """The text of an enum member, or of bytes as ONNX stores its attributes."""
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """`arguments.choice`, which here also takes an enum member, or bytes as ONNX stores its attributes."""
     if isinstance(value, enum.Enum):
-        return value.value if isinstance(value.value, str) else value.name
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+        value = value.value if isinstance(value.value, str) else value.name
+    elif isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return arguments.choice(name, value, choices)
 
 
 def reals(name: str, value: Any, *, finite: bool = True) -> tuple[float, ...]:
@@ -106,11 +109,7 @@ def positive(name: str, lengths: Shape) -> Shape:
 def scaled_length(name: str, length: Length, factor: float, rule: Callable[[int, float], Any]) -> Length:
     """A known length follows the library's `rule`. A symbolic one is floored, where that is exact."""
     if isinstance(length, int):
-        if length * factor > MAX_LENGTH:
-            raise ValueError(
-                f"{name}={factor} takes length {length} past the limit of {MAX_LENGTH:,} for a resized axis; "
-                "use a smaller factor, or resize the data in pieces"
-            )
+        require_short(f"{name}={factor} on length {length}", length * factor)
         return int(rule(length, factor))
     numerator, denominator = factor.as_integer_ratio()
     if denominator > _MAX_SYMBOLIC_DENOMINATOR:
@@ -121,9 +120,53 @@ def scaled_length(name: str, length: Length, factor: float, rule: Callable[[int,
     return length * numerator // denominator
 
 
+def targets(
+    shape: Shape, sizes: Any, scales: Any, axes: Any, rule: Callable[[int, float], Any]
+) -> dict[int, tuple[Length, float | None]]:
+    """Reads the inputs that ONNX and OpenVINO share: for each axis, its new length and its float32 scale."""
+    if (sizes is None) == (scales is None):
+        raise ValueError(f"pass exactly one of sizes and scales, got {sizes=} and {scales=}")
+    axes = arguments.distinct_axes("axes", range(len(shape)) if axes is None else axes, len(shape))
+    expected = f"one for each of {axes=}, or name the resized axes in axes"
+    if sizes is not None:
+        sizes = counted("sizes", arguments.lengths("sizes", sizes), len(axes), expected)
+        return {axis: (size, None) for axis, size in zip(axes, sizes, strict=True)}
+    scales = counted("scales", arguments.scale_factors("scales", scales), len(axes), expected)
+    with np.errstate(over="ignore"):
+        scales = np.float32(scales).tolist()
+    return {
+        axis: (scaled_length("scales", shape[axis], scale, rule), scale)
+        for axis, scale in zip(axes, scales, strict=True)
+    }
+
+
 def require_known(feature: str, *lengths: Length) -> None:
     if any(map(jax.export.is_symbolic_dim, lengths)):
         raise ValueError(
             f"{feature} needs fixed lengths on the resized axes, got {lengths}; "
             "keep only batch axes symbolic, or use jaxops.resize"
         )
+
+
+def require_short(cause: str, length: float) -> None:
+    if not length <= MAX_LENGTH:
+        raise ValueError(
+            f"{cause} gives length {length:,.0f}, past the limit of {MAX_LENGTH:,} for a resized axis; "
+            "ask for less, or resize the data in pieces"
+        )
+
+
+def image_axes(name: str, shape: Shape, *, any_channels: bool = False) -> tuple[int, int]:
+    """The height and width axes of (H, W) or (..., H, W, C). `any_channels` frees C for a single image."""
+    if len(shape) < 2:
+        raise ValueError(f"{name} has shape {shape}; pass an array of shape (H, W) or (..., H, W, C)")
+    if len(shape) == 2:
+        return 0, 1
+    channels = shape[-1]
+    if not (any_channels and len(shape) == 3) and not (isinstance(channels, int) and channels <= _MAX_CHANNELS):
+        raise ValueError(
+            f"{name} has shape {shape}, which reads as (..., H, W, C) with {channels} channels, "
+            f"but at most {_MAX_CHANNELS} are allowed; pass {name}[..., None] for a batch of grey images or for "
+            f"channels-first data, and take [..., 0] of the result, or pass jnp.moveaxis({name}, -3, -1)"
+        )
+    return len(shape) - 3, len(shape) - 2

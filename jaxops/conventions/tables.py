@@ -7,15 +7,20 @@ A product and a sum inside one `single` are a fused multiply-add.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxops.arguments import Length
+from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.taps import TableArray, TapTable, array_module
 from layouts.jax_compat import max_dim
+
+
+NEAREST_RULES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
 def single(value: Any) -> TableArray:
@@ -78,3 +83,33 @@ def overlaps(input_length: Length, starts: TableArray, stops: TableArray, width:
 
 def at_least_one(value: Any) -> Any:
     return value.clip(1, None) if isinstance(value, jax.Array) else max(float(value), 1.0)
+
+
+def linear(input_length: Length, centres: TableArray) -> TapTable:
+    """Linear interpolation, which holds the edge values beyond the ends."""
+    return filtered(input_length, centres.clip(0, input_length - 1), filters.TRIANGLE)
+
+
+def cubic(input_length: Length, centres: TableArray, a: float) -> TapTable:
+    """Keys's cubic, which repeats the edge values."""
+    return filtered(input_length, centres, filters.cubic(a)).repeating_edges()
+
+
+def rounded_index(coordinates: TableArray, rule: str) -> TableArray:
+    """Applies one of the `nearest_mode` rules that ONNX and OpenVINO share."""
+    xp = coordinates.__array_namespace__()
+    below = xp.floor(coordinates)
+    fraction = coordinates - below
+    goes_up = {
+        "round_prefer_floor": fraction > 0.5,
+        "round_prefer_ceil": fraction >= 0.5,
+        "floor": False,
+        "ceil": fraction > 0,
+    }
+    return below + goes_up[rule]
+
+
+def in_fixed_point(table: TapTable, bits: int) -> TapTable:
+    """Weights as whole multiples of `2**-bits`, with ties away from zero."""
+    xp = table.weights.__array_namespace__()
+    return replace(table, weights=xp.trunc(table.weights * 2.0**bits + xp.copysign(0.5, table.weights)))

@@ -1,0 +1,194 @@
+"""OpenVINO's Interpolate, versions 4 and 11."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxops import arguments
+from jaxops.arguments import Length
+from jaxops.casting import is_integer
+from jaxops.conventions import pillow, planning, tables
+from jaxops.conventions.planning import Shape
+from jaxops.conventions.tables import single
+from jaxops.resizing import filters, operands
+from jaxops.resizing.resampling import Pass, Resampling, Rounding
+from jaxops.resizing.taps import Sampling, TableArray, TapTable, array_module
+
+_PILLOW_MODES = {"bilinear_pillow", "bicubic_pillow"}
+_MODES = ("nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow")
+_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners")
+_NEAREST_MODES = (*tables.NEAREST_RULES, "simple")
+
+
+def interpolate(
+    x: Any,
+    *,
+    mode: str,
+    sizes: Sequence[Length] | None = None,
+    scales: Sequence[float] | None = None,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    antialias: bool = False,
+    pads_begin: Sequence[int] = (),
+    pads_end: Sequence[int] = (),
+    cube_coeff: float = -0.75,
+) -> Any:
+    """OpenVINO's Interpolate-4 and Interpolate-11.
+
+    >>> interpolate(features, mode="linear_onnx", scales=(2, 2), axes=(2, 3))
+
+    Args:
+      x: the data, whose dtype the result keeps. Integers round to nearest even and saturate; the Pillow
+        modes round half away from zero after each axis.
+      mode: "nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow" or "bicubic_pillow".
+      sizes: the new length of each of `axes`.
+      scales: instead of `sizes`, a factor for each. A padded length becomes
+        `trunc(length * (scale + 1e-6))` in float32, and coordinates use the factor as given.
+      axes: the axes to resize, by default all. The Pillow modes take two: height, then width.
+      coordinate_transformation_mode: "half_pixel", "pytorch_half_pixel", "asymmetric",
+        "tf_half_pixel_for_nn" or "align_corners". The Pillow modes have coordinates of their own.
+      nearest_mode: for "nearest": "round_prefer_floor", "round_prefer_ceil", "floor", "ceil" or "simple".
+      antialias: for "linear", whether to widen the filter on each axis that shrinks.
+      pads_begin: zeros to put before the data ahead of resizing, with one entry per axis of `x`.
+      pads_end: likewise, after the data.
+      cube_coeff: for "cubic" and "bicubic_pillow", the filter's slope at distance 1. Pillow uses -0.5.
+    """
+    x = operands.as_resizable("x", x)
+    options = (mode, coordinate_transformation_mode, nearest_mode, antialias, cube_coeff)
+    return operands.resample(x, _plan(x.shape, x.dtype, sizes, scales, axes, pads_begin, pads_end, *options))
+
+
+@planning.remembered
+def _plan(
+    shape: Shape,
+    dtype: np.dtype,
+    sizes: Any,
+    scales: Any,
+    axes: Any,
+    pads_begin: Any,
+    pads_end: Any,
+    mode: Any,
+    transform: Any,
+    nearest_mode: Any,
+    antialias: Any,
+    cube_coeff: Any,
+) -> Resampling:
+    mode = planning.choice("mode", mode, _MODES)
+    transform = planning.choice("coordinate_transformation_mode", transform, _TRANSFORMS)
+    nearest_mode = planning.choice("nearest_mode", nearest_mode, _NEAREST_MODES)
+    antialias = arguments.flag("antialias", antialias)
+    cube_coeff = float(single(planning.real("cube_coeff", cube_coeff)))
+    begins, ends = checked_pads("pads_begin", pads_begin, shape), checked_pads("pads_end", pads_end, shape)
+    padded = tuple(length + begin + end for length, begin, end in zip(shape, begins, ends, strict=True))
+    targets = planning.targets(padded, sizes, scales, axes, _scaled_length)
+
+    def sampling(axis: int, length: Length, build: Callable[..., TapTable], *options: Hashable) -> Sampling:
+        if begins[axis] or ends[axis]:
+            return Sampling(with_pads, shape[axis], length, (begins[axis], ends[axis], build, *options))
+        return Sampling(build, shape[axis], length, options)
+
+    passes = []
+    if mode in _PILLOW_MODES:
+        if len(targets) != 2:
+            raise ValueError(
+                f"mode={mode!r} resizes exactly two axes, got axes={tuple(targets)}; "
+                "name the height and width axes, and give sizes or scales for those alone"
+            )
+        filter = filters.TRIANGLE if mode == "bilinear_pillow" else filters.cubic(cube_coeff)
+        rounding = Rounding(saturate_to=dtype) if is_integer(dtype) else None
+        for axis, (length, _) in reversed(targets.items()):
+            if length != padded[axis]:
+                passes.append(Pass(axis, sampling(axis, length, pillow.pillow_filtered, filter), rounding))
+    else:
+        build, *options = {
+            "nearest": (openvino_nearest, nearest_mode),
+            "linear": (openvino_linear, antialias),
+            "linear_onnx": (openvino_linear_onnx,),
+            "cubic": (openvino_cubic, cube_coeff),
+        }[mode]
+        for axis, (length, scale) in sorted(targets.items()):
+            if length != padded[axis]:
+                passes.append(Pass(axis, sampling(axis, length, build, scale, transform, *options)))
+    resized = {each.axis for each in passes}
+    passes += [
+        Pass(axis, sampling(axis, length, unchanged))
+        for axis, length in enumerate(padded)
+        if axis not in resized and length != shape[axis]
+    ]
+    return planning.resampling(passes, dtype, dtype, copies=mode == "nearest")
+
+
+def checked_pads(name: str, value: Any, shape: Shape) -> tuple[int, ...]:
+    """One pad for each axis."""
+    pads = arguments.lengths(name, value)
+    planning.require_known(name, *pads)
+    if not any(pads):
+        return (0,) * len(shape)
+    return planning.counted(name, pads, len(shape), f"one for each axis of shape {shape}, or none")
+
+
+def _scaled_length(length: int, scale: float) -> Any:
+    return length if scale == 1 else np.float32(length) * (np.float32(scale) + np.float32(1e-6))
+
+
+def with_pads(
+    input_length: Length, output_length: Length, begin: int, end: int, build: Any, *options: Any
+) -> TapTable:
+    return build(input_length + begin + end, output_length, *options).unpadded(begin, end)
+
+
+def unchanged(input_length: Length, output_length: Length) -> TapTable:
+    return TapTable.picking(input_length, array_module(output_length).arange(output_length))
+
+
+def _coordinates(
+    input_length: Length, output_length: Length, scale: float | None, transform: str
+) -> tuple[TableArray, Any]:
+    """Where each output samples the input, and the scale in use."""
+    xp, before, after, outputs = tables.axis_numbers(input_length, output_length)
+    step = single(single(after) / single(before)) if scale is None else single(scale)
+    outputs = single(outputs)
+    if transform == "align_corners":
+        coordinates = single(outputs * single(single(before - 1) / single(xp.maximum(after - 1, 1))))
+    elif transform == "asymmetric":
+        coordinates = single(outputs / step)
+    else:
+        coordinates = single(single(outputs + 0.5) / step)
+        if transform != "tf_half_pixel_for_nn":
+            coordinates = single(coordinates - 0.5)
+        if transform == "pytorch_half_pixel":
+            coordinates = coordinates * (after > 1)
+    return xp.where((step == 1) | (before == after), outputs, coordinates), step
+
+
+def openvino_nearest(
+    input_length: Length, output_length: Length, scale: float | None, transform: str, rule: str
+) -> TapTable:
+    coordinates, step = _coordinates(input_length, output_length, scale, transform)
+    if rule != "simple":
+        return tables.picks(input_length, tables.rounded_index(coordinates, rule))
+    xp = coordinates.__array_namespace__()
+    return tables.picks(input_length, xp.where(step < 1, xp.ceil(coordinates), xp.trunc(coordinates)))
+
+
+def openvino_linear(
+    input_length: Length, output_length: Length, scale: float | None, transform: str, antialias: bool
+) -> TapTable:
+    coordinates, step = _coordinates(input_length, output_length, scale, transform)
+    # OpenVINO also narrows the filter on an axis that grows, where it can then miss every sample.
+    width = tables.at_least_one(1 / step) if antialias else 1.0
+    return tables.filtered(input_length, coordinates, filters.TRIANGLE, width).without_overhang().normalized()
+
+
+def openvino_linear_onnx(
+    input_length: Length, output_length: Length, scale: float | None, transform: str
+) -> TapTable:
+    return tables.linear(input_length, _coordinates(input_length, output_length, scale, transform)[0])
+
+
+def openvino_cubic(
+    input_length: Length, output_length: Length, scale: float | None, transform: str, a: float
+) -> TapTable:
+    return tables.cubic(input_length, _coordinates(input_length, output_length, scale, transform)[0], a)

@@ -1,0 +1,157 @@
+"""Pillow's `Image.resize`, to the byte."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import arguments
+from jaxops.arguments import Length
+from jaxops.casting import is_integer
+from jaxops.conventions import planning, tables
+from jaxops.conventions.planning import Shape
+from jaxops.conventions.tables import single
+from jaxops.resizing import filters
+from jaxops.resizing.filters import Filter
+from jaxops.resizing.primitive import apply_resampling
+from jaxops.resizing.resampling import Pass, Resampling, Rounding
+from jaxops.resizing.taps import Sampling, TableArray, TapTable
+
+WEIGHT_BITS = 22
+Span = tuple[float, float]  # where the box starts along one axis, and its extent
+
+
+def _hamming(distance: TableArray) -> TableArray:
+    # Pillow writes the window's two constants in float32.
+    return np.sinc(distance) * (single(0.54) + single(0.46) * np.cos(np.pi * distance))
+
+
+def _magic_kernel_sharp(name: str, sharpening: Sequence[float]) -> Filter:
+    """Costella's filters: a quadratic B-spline, convolved with a few taps that sharpen it."""
+
+    def spline(offset: TableArray) -> TableArray:
+        distance = abs(offset)
+        return np.where(distance < 0.5, 0.75 - distance**2, 0.5 * np.minimum(distance - 1.5, 0) ** 2)
+
+    reach = len(sharpening) // 2
+
+    def profile(distance: TableArray) -> TableArray:
+        return sum(tap * spline(distance - at) for at, tap in enumerate(sharpening, -reach)) / sum(sharpening)
+
+    return Filter(name, reach + 2, profile)
+
+
+_BOX = Filter("box", 1, np.ones_like)
+_FILTERS = {
+    "lanczos": filters.lanczos(3),
+    "bilinear": filters.TRIANGLE,
+    "bicubic": filters.cubic(-0.5),
+    "box": _BOX,
+    "hamming": Filter("hamming", 1, _hamming),
+    "mks2013": _magic_kernel_sharp("mks2013", (-1, 6, -1)),
+    "mks2021": _magic_kernel_sharp("mks2021", (-1, 6, -35, 204, -35, 6, -1)),
+}
+_CONSTANTS = dict(enumerate(("nearest", *_FILTERS)))
+_NAMES = {name: name for name in _CONSTANTS.values()}
+
+
+def pillow_resize(
+    image: Any, size: Sequence[int], resample: Any = "bicubic", box: Sequence[float] | None = None
+) -> jax.Array:
+    """Pillow's `Image.resize`. uint8 results are Pillow's bytes.
+
+    >>> pillow_resize(photos, (320, 240), "lanczos")  # (N, H, W, 3) to (N, 240, 320, 3)
+
+    Args:
+      image: (H, W) or (..., H, W, C) with at most 4 channels; a grey batch is (N, H, W, 1). uint8 with 2 or
+        4 channels is LA or RGBA, so colour is weighted by alpha. Booleans always use nearest, as mode "1" does.
+      size: the new (width, height).
+      resample: one of Pillow's constants, or its name: "nearest", "box", "bilinear", "hamming", "bicubic",
+        "lanczos", "mks2013" or "mks2021".
+      box: the region to resize, as (left, upper, right, lower) in pixels, which may be fractional.
+    """
+    image = arguments.as_array("image", image)
+    resampling, has_alpha = _plan(image.shape, image.dtype, size, resample, box)
+    return (_resize_with_alpha if has_alpha else apply_resampling)(image, resampling)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resize_with_alpha(image: jax.Array, resampling: Resampling) -> jax.Array:
+    is_alpha = np.arange(image.shape[-1]) == image.shape[-1] - 1
+    product = image.astype(np.uint16) * image[..., -1:] + 128
+    premultiplied = jnp.where(is_alpha, image, ((product + (product >> 8)) >> 8).astype(np.uint8))
+    resized = apply_resampling(premultiplied, resampling)
+    alpha = resized[..., -1:]
+    restored = jnp.minimum((resized.astype(np.float32) * 255 + 0.5) / alpha, 255).astype(np.uint8)
+    return jnp.where(is_alpha | (alpha == 0), resized, restored)
+
+
+@planning.remembered
+def _plan(shape: Shape, dtype: np.dtype, size: Any, resample: Any, box: Any) -> tuple[Resampling, bool]:
+    """The resize, and whether to weight colour by alpha around it."""
+    rows, columns = planning.image_axes("image", shape)
+    size = planning.counted("size", arguments.lengths("size", size), 2, "(width, height)")
+    width, height = planning.positive("size", size)
+    planning.require_known("pillow_resize", shape[rows], shape[columns], width, height)
+    name = planning.named("resample", "bicubic" if resample is None else resample, _NAMES, _CONSTANTS)
+    across, down = _spans(box, shape[columns], shape[rows])
+    axes = [(columns, width, across), (rows, height, down)]
+    is_cut_out = all(start.is_integer() and extent == length for _, length, (start, extent) in axes)
+    axes = [(axis, length, span) for axis, length, span in axes if (length, *span) != (shape[axis], 0, length)]
+    copies = name == "nearest" or dtype == np.bool_
+    has_alpha = dtype == np.uint8 and len(shape) > 2 and shape[-1] in (2, 4) and not copies and bool(axes)
+
+    if copies or is_cut_out:
+        passes = [Pass(axis, Sampling(pillow_nearest, shape[axis], length, (span,))) for axis, length, span in axes]
+        return planning.resampling(passes, dtype, dtype, copies=True), has_alpha
+    is_bytes = dtype == np.uint8
+    build = pillow_fixed_point if is_bytes else pillow_filtered
+    rounding = Rounding(WEIGHT_BITS if is_bytes else 0, dtype) if is_integer(dtype) else None
+    passes = [
+        Pass(axis, Sampling(build, shape[axis], length, (_FILTERS[name], span)), rounding)
+        for axis, length, span in axes
+    ]
+    if is_bytes:
+        return Resampling(tuple(passes), np.dtype(np.int32), dtype), has_alpha
+    return planning.resampling(passes, dtype, dtype, copies=False), False
+
+
+def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:
+    if box is None:
+        return (0.0, float(width)), (0.0, float(height))
+    box = planning.counted("box", planning.reals("box", box), 4, "(left, upper, right, lower)")
+    with np.errstate(over="ignore"):
+        left, upper, right, lower = np.float32(box)
+    if not (0 <= left <= right <= width and 0 <= upper <= lower <= height):
+        raise ValueError(f"{box=} is not a region of the image; keep it in order and within {(0, 0, width, height)}")
+    return (float(left), float(right - left)), (float(upper), float(lower - upper))
+
+
+def pillow_nearest(input_length: int, output_length: int, span: Span) -> TapTable:
+    start, extent = span
+    steps = np.full(output_length, extent / output_length)
+    steps[0] = start + steps[0] / 2
+    # Pillow adds the step up output by output, and its rounding errors settle the ties.
+    return TapTable.picking(input_length, np.cumsum(steps).astype(np.int64))
+
+
+def pillow_filtered(input_length: Length, output_length: Length, filter: Filter, span: Span | None = None) -> TapTable:
+    xp, before, after, outputs = tables.axis_numbers(input_length, output_length)
+    start, extent = span or (0, before)
+    width = tables.at_least_one(extent / after)
+    centres = (start + (outputs + 0.5) * (extent / after))[:, None]
+    indices = tables.window(input_length, centres[:, 0] - 0.5, filter.radius, width)
+    offsets = (indices - centres + 0.5) * (1 / width)
+    weights = filter(offsets)
+    if filter == _BOX:
+        # The box has hard edges, so the rounding of both of Pillow's tests on them shows.
+        first, stop = xp.trunc(centres - width / 2 + 0.5), xp.trunc(centres + width / 2 + 0.5)
+        weights *= (first <= indices) & (indices < stop) & (offsets > -0.5) & (offsets <= 0.5)
+    return TapTable(input_length, indices[:, 0], weights).without_overhang().normalized()
+
+
+def pillow_fixed_point(input_length: int, output_length: int, filter: Filter, span: Span) -> TapTable:
+    return tables.in_fixed_point(pillow_filtered(input_length, output_length, filter, span), WEIGHT_BITS)
