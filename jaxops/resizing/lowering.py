@@ -1,15 +1,29 @@
 """Lowers a resize and its post-ops: to a generated kernel where one applies, or else to the definition."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from absl import logging
 from jax.extend.core import Primitive
 
 from jaxops.fusion.post_ops import PostOps
+from jaxops.kernels import platforms
+from jaxops.kernels.ir.post_op_emitter import why_no_code
+from jaxops.kernels.ir.values import DTYPES
+from jaxops.kernels.problem import Problem
 from jaxops.resizing import definition
 from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
 from layouts.jax_compat import LoweringContext, ShapedArray
+
+
+def why_not_post_op(post_ops: PostOps) -> str | None:
+    """Why kernels have no code for these post-ops, if so."""
+    if len(post_ops.input_dtypes) > platforms.MAX_INPUTS:
+        return f"a kernel reads at most {platforms.MAX_INPUTS} arrays"
+    return why_no_code(post_ops)
 
 
 def why_no_kernel(
@@ -19,18 +33,17 @@ def why_no_kernel(
     shape = (*x.shape, *resampling.output_shape(x.shape))
     if backend == "xla":
         return 'the backend is set to "xla"'
-    if platform != "cpu":
-        return f"there is no kernel for the {platform} platform"
+    if reason := platforms.why_unavailable(platform):
+        return reason
     if any(map(jax.export.is_symbolic_dim, shape)):
         return "the shape is symbolic"
     if 0 in shape:
         return "the array is empty"
-    return "the kernel generator is not written yet"
-
-
-def why_not_post_op(post_ops: PostOps) -> str | None:
-    """Why kernels have no code for these post-ops, if so."""
-    return None
+    if not resampling.passes:
+        return "no axis is resized"
+    if x.dtype not in DTYPES:
+        return f"kernels have no code for dtype {x.dtype}"
+    return why_not_post_op(post_ops or PostOps((resampling.dtype,)))
 
 
 def lower_resize(
@@ -46,4 +59,33 @@ def lower_resize(
 
 
 def register_kernels(primitive: Primitive) -> None:
-    pass
+    for platform in platforms.KERNEL_PLATFORMS:
+        jax_compat.register_lowering(primitive, functools.partial(_lower_on, platform), platform)
+
+
+def _lower_on(
+    platform: str,
+    ctx: LoweringContext,
+    *args: Any,
+    resampling: Resampling,
+    backend: str,
+    post_ops: PostOps | None = None,
+    **_: Any,
+) -> Any:
+    reason = platforms.why_not_here(ctx) or why_no_kernel(
+        ctx.avals_in[0], resampling=resampling, backend=backend, platform=platform, post_ops=post_ops
+    )
+    if reason:
+        logging.vlog(1, "jaxops: resize %s runs as plain JAX, since %s", resampling, reason)
+        return lower_resize(ctx, *args, resampling=resampling, post_ops=post_ops)
+
+    def kernels(x: jax.Array, *operands: jax.Array) -> jax.Array:
+        shapes = [operand.shape for operand in operands]
+        steps = post_ops or PostOps((resampling.dtype,))
+        with jax.enable_x64(True):
+            for problem in Problem.chain(x.shape, x.dtype, resampling, steps, shapes):
+                broadcast = map(jnp.broadcast_to, operands, problem.operand_shapes)
+                x = platforms.run_resize(platform, problem, x, *broadcast)
+        return x
+
+    return jax_compat.lower_function(ctx, kernels, *args)

@@ -81,7 +81,9 @@ class Resampling:
 
     def transpose(self, input_dtype: np.dtype) -> Resampling:
         """The transposed map, from this one's result back to its floating-point input."""
-        accumulator = self.accumulator or accumulator_for(self.dtype, input_dtype)
+        accumulator = (
+            accumulator_for(self.dtype, input_dtype) if self.accumulator is None else self.accumulator
+        )
         return Resampling(self.passes, accumulator, input_dtype, not self.transposed)
 
 

@@ -1,0 +1,1 @@
+"""Generators of machine code. JAX runs them when it lowers an equation."""

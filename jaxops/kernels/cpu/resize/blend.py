@@ -1,0 +1,80 @@
+"""Resizes along leading axes: each row of the result is a weighted sum of whole rows."""
+
+import functools
+import itertools
+import math
+import operator
+from dataclasses import dataclass
+
+from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, ceil_div, rows
+from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.values import Value, multiply_add
+from jaxops.kernels.scalar_taps import ScalarTaps
+
+MAX_UNROLLED_TAPS = 16
+_REGISTERS_PER_STEP = 4
+
+
+@dataclass(frozen=True, eq=False)
+class BlendRows(Stage):
+    """With several axes, it sums over every combination of their taps. With none, it copies."""
+
+    @functools.cached_property
+    def taps(self) -> int:
+        return math.prod(table.taps for axis in self.axes if (table := self.grid.axes[axis].table))
+
+    def cycles(self, source: Extents, result: Extents) -> float:
+        _, row_cycles = self._step(result[-1] * self.grid.channels)
+        return math.prod(result[:-1]) * (row_cycles + 2 + self.taps)
+
+    def emit(self, job: StageJob) -> None:
+        code, channels, span = job.writer.code, self.grid.channels, job.box[-1]
+        lanes, _ = self._step(span.planned_count * channels)
+        registers = ceil_div(lanes, self.lanes)
+        unrolled = len(self.axes) > 1 or self.taps * registers <= MAX_UNROLLED_TAPS
+        tables = {
+            axis: ScalarTaps(job.writer.constants, table, self.problem, unrolled)
+            for axis in self.axes
+            if (table := self.grid.axes[axis].table)
+        }
+        for row in rows(code, job.box):
+            for column in code.blocks(span.start * channels, span.count * channels, lanes):
+                total = self._blend(job, tables, row, column, lanes, unrolled)
+                for axis, table in tables.items():
+                    total = table.zero_if_empty(row[axis], total)
+                job.store(row, column, total)
+
+    def _blend(
+        self,
+        job: StageJob,
+        tables: dict[int, ScalarTaps],
+        row: list[Index],
+        column: Index,
+        lanes: int,
+        unrolled: bool,
+    ) -> Value:
+        counts = [table.count for table in tables.values()]
+        combinations = list(itertools.product(*map(range, counts))) if unrolled else None
+
+        def add_tap(number: Index, total: list[Value] | None) -> list[Value]:
+            taps = dict(zip(tables, combinations[number] if combinations else [number], strict=True))
+            source = [tables[a].index(at, taps[a]) if a in taps else at for a, at in enumerate(row)]
+            sample = convert((job.source.row(source) + column).load(lanes), self.problem.work_dtype)
+            if self.problem.copies or not taps:
+                return [sample]
+            weight = functools.reduce(operator.mul, (tables[a].weight(row[a], taps[a]) for a in taps))
+            return [weight * sample if total is None else multiply_add(weight, sample, *total)]
+
+        return job.writer.code.fold(self.taps if unrolled else counts[0], add_tap)[0]
+
+    def _step(self, width: int) -> tuple[int, float]:
+        """How many columns to take at a time, and the cycles that a row then needs."""
+        register_cycles = 0.5 + self.taps * (0.6 + self.conversion_cycles)
+
+        def cycles(lanes: int) -> float:
+            return ceil_div(width, lanes) * (ceil_div(lanes, self.lanes) * register_cycles + 0.3 * self.taps)
+
+        widest = min(width, _REGISTERS_PER_STEP * self.lanes).bit_length()
+        lanes = min((1 << bits for bits in range(max(widest - 3, 0), widest)), key=cycles)
+        return lanes, cycles(lanes)

@@ -1,0 +1,121 @@
+"""Writes the resize kernel: a loop over tiles, and each tile's trip through the stages."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from jaxops.kernels.cpu.resize.grid import Axis
+from jaxops.kernels.cpu.resize.operands import operand_loader
+from jaxops.kernels.cpu.resize.plan import Plan, best_plan
+from jaxops.kernels.cpu.resize.tile import Span, Stage, StageJob, Store, View
+from jaxops.kernels.cpu.runtime import Kernel, KernelWriter, Schedule
+from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.ir.conversions import round_sums, saturating_cast
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.post_op_emitter import emit_post_ops
+from jaxops.kernels.ir.values import BOOL, Pointer, Value, minimum
+from jaxops.kernels.problem import Problem
+
+_MAX_FIXED_ROW = 128  # the loop over a pixel's channels is so short that its length belongs in the code
+
+
+def resize_kernel(problem: Problem, target: Target) -> Kernel:
+    return write_kernel(best_plan(problem, target))
+
+
+def write_kernel(plan: Plan) -> Kernel:
+    stages, grid, problem = plan.stages, plan.grid, plan.stages[0].problem
+    *offsets, scratch_bytes = itertools.accumulate(plan.scratch_parts, initial=0)
+    result_bytes = math.prod(problem.output_shape) * problem.post_ops.dtype.itemsize
+    cycles = plan.cycles + result_bytes / 64 * len(problem.post_ops.steps)
+    schedule = Schedule.of(math.prod(plan.tiles), cycles, scratch_bytes, result_bytes)
+    writer = KernelWriter(stages[0].target, schedule)
+    store_result = _result_store(writer, plan)
+    input_lengths = [axis.input_length for axis in grid.axes]
+    input_view = _dense_view(writer, writer.input(0, stages[0].source_dtype), input_lengths, grid.channels)
+
+    for task in writer.code.range(writer.first_task, writer.stop_task):
+        inputs, outputs = _locate_tile(writer, plan, task)
+        source, source_box = input_view, inputs
+        for number, stage in enumerate(stages):
+            box = [outputs[axis] if axis in stage.axes else span for axis, span in enumerate(source_box)]
+            if number == len(stages) - 1:
+                result, store = source, store_result
+            else:
+                memory = writer.scratch + writer.constants.integer(offsets[2 * number + 2])
+                result = _scratch_view(writer, plan, number + 1, memory, box)
+                store = _scratch_store(result)
+            private = writer.scratch + writer.constants.integer(offsets[2 * number + 1])
+            stage.emit(
+                StageJob(writer, source, source_box, number == 0, box, _rounding(stage, store), private)
+            )
+            source, source_box = result, box
+    return writer.finish()
+
+
+def _locate_tile(writer: KernelWriter, plan: Plan, task: Value) -> tuple[list[Span], list[Span]]:
+    """The spans of the input and of the result that `task` covers."""
+    inputs: list[Span] = []
+    outputs: list[Span] = []
+    for axis, size, tiles in reversed(list(zip(plan.grid.axes, plan.tile, plan.tiles, strict=True))):
+        fixed = axis is plan.grid.row and axis.table is None and size <= _MAX_FIXED_ROW
+        count = size if fixed else writer.constants.integer(size)
+        if tiles == 1:
+            output = Span(0, count, size, 0)
+        else:
+            divisor = writer.constants.integer(tiles)
+            task, tile = task // divisor, task % divisor
+            start = minimum(tile * count, writer.constants.integer(axis.output_length - size))
+            output = Span(start, count, size, tile)
+        outputs.insert(0, output)
+        inputs.insert(0, _window(writer, axis, output) if axis.table else output)
+    return inputs, outputs
+
+
+def _window(writer: KernelWriter, axis: Axis, output: Span) -> Span:
+    starts, count = axis.windows(output.planned_count)
+    return Span(
+        writer.constants.array(starts)[output.tile], writer.constants.integer(count), count, output.tile
+    )
+
+
+def _dense_view(writer: KernelWriter, origin: Pointer, lengths: Sequence[int], channels: int) -> View:
+    strides = [math.prod(lengths[axis:]) * channels for axis in range(1, len(lengths))]
+    return View(origin, list(map(writer.constants.integer, strides)))
+
+
+def _scratch_view(writer: KernelWriter, plan: Plan, reader: int, memory: Pointer, box: list[Span]) -> View:
+    lengths = [*plan.boxes[reader][:-1], plan.row_stride(reader)]
+    view = _dense_view(writer, memory.to(plan.stages[reader].source_dtype), lengths, 1)
+    corner = view.row([-span.start for span in box[:-1]]) + box[-1].start * -plan.grid.channels
+    return View(corner, view.strides)
+
+
+def _rounding(stage: Stage, store: Store) -> Store:
+    rounding = stage.grid.axes[stage.axes[0]].rounding if stage.axes else None
+    if rounding is None:
+        return store
+    return lambda row, column, sums: store(row, column, round_sums(sums, rounding))
+
+
+def _scratch_store(view: View) -> Store:
+    def store(row: Sequence[Index], column: Index, vector: Value) -> None:
+        (view.row(row) + column).store(saturating_cast(vector, view.origin.dtype, in_range=True))
+
+    return store
+
+
+def _result_store(writer: KernelWriter, plan: Plan) -> Store:
+    problem, grid = plan.stages[0].problem, plan.grid
+    lengths = [axis.output_length for axis in grid.axes]
+    view = _dense_view(writer, writer.result(problem.post_ops.dtype), lengths, grid.channels)
+    loaders = [operand_loader(writer, problem, grid, number) for number in range(len(problem.operand_shapes))]
+
+    def store(row: Sequence[Index], column: Index, vector: Value) -> None:
+        if problem.copies:
+            vector = vector.differs(0) if problem.input_dtype == BOOL else vector.view(problem.input_dtype)
+        resized = saturating_cast(vector, problem.dtype, in_range=problem.stays_in_range)
+        operands = [load(row, column, vector.lanes or 1) for load in loaders]
+        (view.row(row) + column).store(emit_post_ops(problem.post_ops, [resized, *operands]))
+
+    return store

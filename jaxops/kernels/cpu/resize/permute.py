@@ -1,0 +1,180 @@
+"""Resizes along rows by loading a window of a row into registers and permuting it once per tap.
+
+Each lane has its own taps. Where a vector's inputs lie too far apart for a window, lanes load one by one.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxops.kernels.cpu.resize.tile import (
+    Extents,
+    Stage,
+    StageJob,
+    ceil_div,
+    longest_leading_axis,
+    power_of_two_within,
+    row_block,
+    rows,
+)
+from jaxops.kernels.cpu.shuffles import permute
+from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.values import I64, Pointer, Value, multiply_add, select, unsigned
+from jaxops.resizing.taps import TapTable
+
+_MAX_WINDOW_REGISTERS = 4
+_MAX_UNROLLED_TAPS = 12
+_ROWS_PER_STEP = 4  # they share each load from the tables
+_GATHERED_LANES = 8
+
+
+class _Window(NamedTuple):
+    cycles: float  # per element of the result
+    lanes: int  # results per vector
+    registers: int  # 0 means that lanes load one by one
+    taps: int  # how many consecutive taps one load of the window serves
+
+
+class _Tables(NamedTuple):
+    """For each vector of a row, where its window starts and which pattern it has. Equal ones are shared."""
+
+    starts: Pointer
+    patterns: Pointer
+    indices: Pointer  # for each pattern, every lane's first input within the window
+    weights: Pointer  # for each pattern, a vector per tap
+
+
+@dataclass(frozen=True, eq=False)
+class PermuteRows(Stage):
+    @property
+    def table(self) -> TapTable:
+        assert self.grid.row.table is not None
+        return self.grid.row.table
+
+    @property
+    def reach(self) -> int:
+        window = self._window
+        last_load = (self.table.taps - 1) // window.taps * window.taps * self.grid.channels
+        return last_load + window.registers * self._register_lanes if window.registers else 0
+
+    def cycles(self, source: Extents, result: Extents) -> float:
+        window, count = self._window, math.prod(result[:-1])
+        vectors = ceil_div(result[-1] * self.grid.channels, window.lanes)
+        table_cycles = (2 + self.table.taps) / self._rows_per_step(result)
+        return count * (vectors * (window.cycles * window.lanes + table_cycles) + 2)
+
+    def emit(self, job: StageJob) -> None:
+        code, constants, span = job.writer.code, job.writer.constants, job.box[-1]
+        extents = tuple(each.planned_count for each in job.box)
+        axis, height, lanes = longest_leading_axis(extents), self._rows_per_step(extents), self._window.lanes
+        tables = _Tables(*map(constants.array, self._tables(span.planned_count, job.reads_input)))
+        unrolled = self.table.taps <= _MAX_UNROLLED_TAPS
+        taps = self.table.taps if unrolled else constants.integer(self.table.taps)
+        start, width = span.start * self.grid.channels, span.count * self.grid.channels
+        vectors = constants.integer(ceil_div(span.planned_count * self.grid.channels, lanes))
+
+        for first_row in rows(code, job.box, (axis, height)):
+            block = row_block(first_row, axis, height)
+            vector = code.variable(span.tile * vectors)
+            for column in code.blocks(start, code.value(width), lanes):
+                windows = [job.source.row(row) + tables.starts[vector.value] for row in block]
+                totals = self._filter(windows, tables, tables.patterns[vector.value].resized(I64), taps)
+                for row, total in zip(block, totals, strict=True):
+                    job.store(row, column, total)
+                vector.value += 1
+
+    def _filter(self, windows: list[Pointer], tables: _Tables, pattern: Value, taps: Index) -> list[Value]:
+        lanes, indices = self._window.lanes, tables.indices + pattern * self._index_lanes
+        masked = not self.problem.zero_weights_suffice and not self.table.weights.all()
+        loaded: dict[Pointer, list[Value]] = {}
+
+        def add_tap(tap: Index, totals: list[Value] | None) -> list[Value]:
+            weight = (tables.weights + (pattern * taps + tap) * lanes).load(lanes)
+            samples = [self._samples(window, indices, tap, loaded) for window in windows]
+            if masked:
+                samples = [select(weight.differs(0), sample, 0) for sample in samples]
+            if self.problem.copies:
+                return samples
+            if totals is None:
+                return [weight * sample for sample in samples]
+            return [multiply_add(weight, *pair) for pair in zip(samples, totals, strict=True)]
+
+        return pattern.code.fold(taps, add_tap)
+
+    def _samples(
+        self, start: Pointer, indices: Pointer, tap: Index, loaded: dict[Pointer, list[Value]]
+    ) -> Value:
+        """Each lane's input for one tap. `loaded` remembers the window that earlier taps used."""
+        window, dtype, channels = self._window, self.problem.work_dtype, self.grid.channels
+        if not window.registers:
+            return convert((start + tap * channels).gather(indices[i] for i in range(window.lanes)), dtype)
+        width, within = self._register_lanes, tap % window.taps if isinstance(tap, int) else 0
+        if within == 0:
+            parts = (start + (tap * channels + part * width) for part in range(window.registers))
+            loaded[start] = [convert(part.load(width), dtype) for part in parts]
+        picks = indices.load(width) + within * channels
+        return permute(self.target.permute(dtype), loaded[start], picks).head(window.lanes)
+
+    @property
+    def _register_lanes(self) -> int:
+        return self.target.permute(self.problem.work_dtype).width // self.problem.work_dtype.itemsize
+
+    @property
+    def _index_lanes(self) -> int:
+        return self._register_lanes if self._window.registers else self._window.lanes
+
+    def _rows_per_step(self, extents: Extents) -> int:
+        return min(_ROWS_PER_STEP if self._window.registers else 2, max(extents[:-1]))
+
+    def _first_inputs(self, columns: np.ndarray) -> np.ndarray:
+        pixels, channel = np.divmod(columns, self.grid.channels)
+        return self.table.first[pixels] * self.grid.channels + channel
+
+    @functools.cached_property
+    def _window(self) -> _Window:
+        return min(self._possible_windows())
+
+    def _possible_windows(self) -> Iterator[_Window]:
+        width, taps = self.table.output_length * self.grid.channels, self.table.taps
+        lanes = power_of_two_within(min(width, _GATHERED_LANES))
+        yield _Window(taps * (0.8 + 1 / lanes) + 1 / lanes, lanes, 0, 1)
+        group = len(self.target.permute(self.problem.work_dtype).intrinsics)
+        low = high = self._first_inputs(np.arange(width))
+        lanes = 1
+        while 2 * lanes <= min(width, self._register_lanes):
+            low, high = np.minimum(low[:-lanes], low[lanes:]), np.maximum(high[:-lanes], high[lanes:])
+            lanes, spread = 2 * lanes, int((high - low).max()) + 1
+            for registers in range(ceil_div(spread, self._register_lanes), _MAX_WINDOW_REGISTERS + 1):
+                served = (registers * self._register_lanes - spread) // self.grid.channels + 1
+                served = min(served, taps) if taps <= _MAX_UNROLLED_TAPS else 1
+                loading = ceil_div(taps, served) * registers * (0.8 + self.conversion_cycles)
+                permuting = taps * (0.6 * ceil_div(registers, group) + 0.1 * registers)
+                yield _Window((1 + loading + permuting) / lanes, lanes, registers, served)
+
+    def _tables(self, tile_pixels: int, reads_input: bool) -> tuple[np.ndarray, ...]:
+        lanes, channels, dtype = self._window.lanes, self.grid.channels, self.problem.work_dtype
+        width = tile_pixels * channels
+        within_tile = np.minimum(np.arange(0, width, lanes), width - lanes)
+        firsts = (self.grid.row.tile_starts(tile_pixels)[:, None] * channels + within_tile).ravel()
+        columns = firsts[:, None] + np.arange(lanes)
+        inputs = self._first_inputs(columns)
+        starts = inputs.min(axis=1)
+        if reads_input:
+            starts = np.minimum(starts, self.table.input_length * channels - self.reach)
+        index_dtype = unsigned(dtype.itemsize) if self._window.registers else I64
+        indices = np.zeros((len(starts), self._index_lanes), index_dtype)
+        indices[:, :lanes] = inputs - starts[:, None]
+        weights = self.table.weights.astype(dtype)[columns // channels].transpose(0, 2, 1)
+        records = np.hstack(
+            [np.ascontiguousarray(a).reshape(len(a), -1).view(np.uint8) for a in (indices, weights)]
+        )
+        _, kept, patterns = np.unique(records.view(f"V{records.shape[1]}")[:, 0], True, True)
+        order = kept.argsort()  # of first use, so that a row walks the tables forward
+        return starts, order.argsort()[patterns].astype(np.int32), indices[kept[order]], weights[kept[order]]

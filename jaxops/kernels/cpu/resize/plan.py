@@ -1,0 +1,196 @@
+"""Chooses the stages, their order and the tile size, by a rough model of cycles and caches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from jaxops.kernels.cpu.resize.blend import MAX_UNROLLED_TAPS, BlendRows
+from jaxops.kernels.cpu.resize.grid import Grid, grids
+from jaxops.kernels.cpu.resize.permute import PermuteRows
+from jaxops.kernels.cpu.resize.tile import Extents, Stage, ceil_div
+from jaxops.kernels.cpu.resize.transposed import MAX_CHANNELS, TransposedRows
+from jaxops.kernels.cpu.runtime import processor_count
+from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.problem import Problem
+
+_CACHE_LINE = 64
+_FIRST_CACHE, _SECOND_CACHE = 32 << 10, 256 << 10  # the parts of them that a tile can count on
+_TILE_CYCLES = 150
+_STREAM_START_CYCLES = 200  # until the prefetcher follows a new run of memory
+_MEMORY_BYTES_PER_CYCLE = 16
+_MIN_TILE_COLUMNS = 64  # no stage has wider vectors of results than this, unless it adapts to the tile
+_PIPELINES_TO_TILE = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: tuple[Stage, ...]
+    tile: Extents
+
+    @property
+    def grid(self) -> Grid:
+        return self.stages[0].grid
+
+    @cached_property
+    def boxes(self) -> list[Extents]:
+        """What each stage reads of one tile, and then the tile itself."""
+        boxes = [self.tile]
+        for stage in reversed(self.stages):
+            extents = enumerate(boxes[0])
+            boxes.insert(
+                0, tuple(self.grid.axes[a].inputs_for(n) if a in stage.axes else n for a, n in extents)
+            )
+        return boxes
+
+    @property
+    def tiles(self) -> Extents:
+        return tuple(
+            ceil_div(axis.output_length, n) for axis, n in zip(self.grid.axes, self.tile, strict=True)
+        )
+
+    def row_stride(self, reader: int) -> int:
+        """Of the scratch rows that stage number `reader` reads, in elements."""
+        stage = self.stages[reader]
+        per_line = _CACHE_LINE // stage.source_dtype.itemsize
+        columns = max(self.boxes[reader][-1] * self.grid.channels + stage.reach, stage.lanes)
+        # An odd number of lines keeps a column of rows from crowding into one set of the cache.
+        return (ceil_div(columns, per_line) | 1) * per_line
+
+    @cached_property
+    def scratch_parts(self) -> list[int]:
+        """In bytes, for each stage: the rows that it reads, unless they are the input's, and its own part."""
+        parts = []
+        for number, stage in enumerate(self.stages):
+            source, result = self.boxes[number : number + 2]
+            elements = math.prod(source[:-1]) * self.row_stride(number) if number else 0
+            parts += [elements * stage.source_dtype.itemsize, stage.private_bytes(source, result)]
+        return parts
+
+    @property
+    def arithmetic_cycles(self) -> float:
+        return sum(stage.cycles(*self.boxes[number : number + 2]) for number, stage in enumerate(self.stages))
+
+    @cached_property
+    def cycles(self) -> float:
+        """Of the whole job on one core."""
+        problem, axes, scratch = self.stages[0].problem, self.grid.axes, sum(self.scratch_parts)
+        spill = _share_beyond(scratch, _FIRST_CACHE) * 1.5 + _share_beyond(scratch, _SECOND_CACHE) * 12
+        cycles = _TILE_CYCLES + self.arithmetic_cycles + scratch / _CACHE_LINE * spill
+        ends = (
+            (self.boxes[0], [axis.input_length for axis in axes], problem.input_dtype),
+            (self.tile, [axis.output_length for axis in axes], problem.post_ops.dtype),
+        )
+        traffic = 0
+        for box, lengths, dtype in ends:
+            # Runs of memory end at the innermost axis that tiles cut, unless the next tile continues them.
+            cut = max((axis for axis, length in enumerate(lengths) if box[axis] < length), default=0)
+            cycles += (math.prod(box[:cut]) - 1) * _STREAM_START_CYCLES
+            traffic += math.prod(lengths) * self.grid.channels * dtype.itemsize
+        return cycles * math.prod(self.tiles) + traffic / _MEMORY_BYTES_PER_CYCLE
+
+
+def best_plan(problem: Problem, target: Target) -> Plan:
+    return min(candidate_plans(problem, target), key=_duration)
+
+
+def candidate_plans(problem: Problem, target: Target, limit: int | None = _PIPELINES_TO_TILE) -> list[Plan]:
+    """The `limit` most promising pipelines, each with its best tile."""
+    untiled = [
+        Plan(stages, tuple(axis.output_length for axis in grid.axes))
+        for grid in grids(problem)
+        for stages in _pipelines(problem, grid, target)
+    ]
+    untiled.sort(key=lambda plan: plan.arithmetic_cycles)
+    return [min(_ever_smaller_tiles(plan), key=_duration) for plan in untiled[:limit]]
+
+
+def _duration(plan: Plan) -> float:
+    """Cores finish up to a tile apart."""
+    return plan.cycles * (1 / processor_count() + 0.5 / math.prod(plan.tiles))
+
+
+def _share_beyond(size: int, capacity: int) -> float:
+    return max(0, 1 - capacity / size) if size else 0
+
+
+def _ever_smaller_tiles(plan: Plan) -> Iterator[Plan]:
+    """Halves the tile along whichever axis is best, until that has clearly stopped paying."""
+    best = math.inf
+    while _duration(plan) < 1.3 * best:
+        yield plan
+        best = min(best, _duration(plan))
+        tiles = (_halved(plan, axis) for axis in range(len(plan.tile)))
+        smaller = [Plan(plan.stages, tile) for tile in tiles if tile != plan.tile]
+        if not smaller:
+            return
+        plan = min(smaller, key=_duration)
+
+
+def _halved(plan: Plan, axis: int) -> Extents:
+    length, size = plan.grid.axes[axis].output_length, plan.tile[axis]
+    limit = 1 << max((size - 1).bit_length() - 1, 0)
+    size = ceil_div(length, ceil_div(length, limit))  # evens the tiles out
+    if axis == plan.grid.row_axis:
+        size = ceil_div(size, 16) * 16 if limit * plan.grid.channels >= _MIN_TILE_COLUMNS else plan.tile[axis]
+        size = min(max(size, ceil_div(_MIN_TILE_COLUMNS, plan.grid.channels)), plan.tile[axis])
+    return (*plan.tile[:axis], size, *plan.tile[axis + 1 :])
+
+
+def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[Stage, ...]]:
+    @cache
+    def stage(kind: type[Stage], axes: tuple[int, ...], source_dtype: np.dtype) -> Stage:
+        return kind(problem, grid, target, axes, source_dtype)
+
+    row_kinds: list[type[Stage]] = [PermuteRows]
+    if grid.channels <= MAX_CHANNELS and not problem.copies:
+        row_kinds.append(TransposedRows)
+    for groups in _orders(problem, grid):
+        for row_kind in row_kinds if grid.row.table else row_kinds[:1]:
+            steps = [(row_kind if axes == (grid.row_axis,) else BlendRows, axes) for axes in groups]
+            if not steps or steps[-1][0] is TransposedRows:
+                steps.append((BlendRows, ()))
+            # A copy to scratch converts each sample just once, and gives a short row room to be overread.
+            for copy in ([], [(BlendRows, ())]) if steps[0][0] is not BlendRows else ([],):
+                stages, dtype = [], problem.work_dtype if problem.copies else problem.input_dtype
+                for kind, axes in copy + steps:
+                    stages.append(stage(kind, axes, dtype))
+                    dtype = _stored_dtype(stages[-1])
+                if stages[0].reach <= grid.row.input_length * grid.channels:
+                    yield tuple(stages)
+
+
+def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
+    """The ways to share the resized axes out over consecutive stages."""
+    position = {axis.members[0]: number for number, axis in enumerate(grid.axes) if axis.table}
+    taps = {position[each.axis]: each.table.taps for each in problem.passes}
+    if problem.is_ordered:
+        yield [(axis,) for axis in taps]
+        return
+
+    def shares(axes: frozenset[int]) -> Iterator[list[tuple[int, ...]]]:
+        if not axes:
+            yield []
+        for count in range(1, len(axes) + 1):
+            for first in itertools.combinations(sorted(axes), count):
+                blends = (
+                    grid.row_axis not in first
+                    and math.prod(map(taps.__getitem__, first)) <= MAX_UNROLLED_TAPS
+                )
+                if count == 1 or blends:
+                    yield from ([first, *rest] for rest in shares(axes - set(first)))
+
+    yield from shares(frozenset(taps))
+
+
+def _stored_dtype(stage: Stage) -> np.dtype:
+    """What a stage's results are in scratch."""
+    rounding = stage.grid.axes[stage.axes[0]].rounding if stage.axes else None
+    return (
+        stage.problem.work_dtype if rounding is None or rounding.saturate_to is None else rounding.saturate_to
+    )

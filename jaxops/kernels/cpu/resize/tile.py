@@ -1,0 +1,124 @@
+"""What a stage sees of the tile that it works on. All indices are those of the whole array."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxops.kernels.cpu.resize.grid import Grid
+from jaxops.kernels.cpu.runtime import KernelWriter
+from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.ir.function import Function, Index
+from jaxops.kernels.ir.values import Pointer, Value
+from jaxops.kernels.problem import Problem
+
+# The extent of a box along each axis of the grid; the last is in pixels.
+Extents = tuple[int, ...]
+
+
+class Span(NamedTuple):
+    """The part of one axis that a tile covers."""
+
+    start: Index
+    count: Index
+    planned_count: int  # the same number, for choosing what to emit
+    tile: Index  # its position among this axis's tiles
+
+
+class View(NamedTuple):
+    """Rows in memory. `origin` is where index zero would be, even if only a tile's worth exists."""
+
+    origin: Pointer
+    strides: Sequence[Index]
+
+    def row(self, index: Sequence[Index]) -> Pointer:
+        pointer = self.origin
+        for position, stride in zip(index, self.strides, strict=True):
+            pointer += position * stride
+        return pointer
+
+
+# store(row index, column, vector) finishes the vector and writes it.
+Store = Callable[[Sequence[Index], Index, Value], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(ABC):
+    """Reads one box of rows and writes another, which is resized along `axes`."""
+
+    problem: Problem
+    grid: Grid
+    target: Target
+    axes: tuple[int, ...]
+    source_dtype: np.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.problem.work_dtype)
+
+    @property
+    def conversion_cycles(self) -> float:
+        return 0 if self.problem.copies or self.source_dtype == self.problem.work_dtype else 0.5
+
+    @property
+    def reach(self) -> int:
+        """How long a source row must be. In scratch, the stage may read this far past a row's end."""
+        return 0
+
+    def private_bytes(self, source: Extents, result: Extents) -> int:
+        """The scratch memory that the stage needs for itself."""
+        return 0
+
+    @abstractmethod
+    def cycles(self, source: Extents, result: Extents) -> float:
+        """A rough time for one tile, leaving out traffic beyond the first cache."""
+
+    @abstractmethod
+    def emit(self, job: StageJob) -> None: ...
+
+
+class StageJob(NamedTuple):
+    writer: KernelWriter
+    source: View
+    source_box: Sequence[Span]
+    reads_input: bool  # as opposed to scratch
+    box: Sequence[Span]
+    store: Store
+    private: Pointer
+
+
+def rows(code: Function, box: Sequence[Span], block: tuple[int, int] = (-1, 1)) -> Iterator[list[Index]]:
+    """Loops over the rows of `box`. With `block=(axis, size)`, that axis advances `size` rows at a time."""
+
+    def loops(index: list[Index]) -> Iterator[list[Index]]:
+        axis = len(index)
+        if axis == len(box) - 1:
+            yield index
+            return
+        size, span = block[1] if axis == block[0] else 1, box[axis]
+        for position in (
+            [span.start] if span.planned_count == size else code.blocks(span.start, span.count, size)
+        ):
+            yield from loops([*index, position])
+
+    return loops([])
+
+
+def row_block(first: Sequence[Index], axis: int, size: int) -> list[list[Index]]:
+    return [[*first[:axis], first[axis] + offset, *first[axis + 1 :]] for offset in range(size)]
+
+
+def longest_leading_axis(extents: Extents) -> int:
+    return max(reversed(range(len(extents) - 1)), key=extents.__getitem__)
+
+
+def power_of_two_within(limit: int) -> int:
+    return 1 << limit.bit_length() - 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,94 @@
+"""Resizes along rows with one row in each lane, so that any table costs one multiply-add per tap.
+
+It pays for two transposes, and wins when a row shrinks a lot.
+"""
+
+import math
+from dataclasses import dataclass
+
+from jaxops.kernels.cpu.resize.tile import (
+    Extents,
+    Stage,
+    StageJob,
+    ceil_div,
+    longest_leading_axis,
+    row_block,
+    rows,
+)
+from jaxops.kernels.cpu.shuffles import transpose
+from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.values import Pointer, Value, multiply_add
+from jaxops.kernels.scalar_taps import ScalarTaps
+
+MAX_CHANNELS = 8  # each has an accumulator in a register
+_MAX_UNROLLED_TAPS = 24
+
+
+@dataclass(frozen=True, eq=False)
+class TransposedRows(Stage):
+    """Writes whole vectors past the end of a narrow row, so its result must go to scratch."""
+
+    @property
+    def reach(self) -> int:
+        return self.lanes
+
+    def private_bytes(self, source: Extents, result: Extents) -> int:
+        return (self._columns(source[-1]) + self._columns(result[-1])) * self.target.vector_bytes
+
+    def cycles(self, source: Extents, result: Extents) -> float:
+        assert self.grid.row.table is not None
+        height, channels = max(result[:-1]), self.grid.channels
+        blocks = math.prod(result[:-1]) // height * ceil_div(height, self.lanes)
+        turning = 1 + 0.35 * math.log2(self.lanes)
+        filtering = result[-1] * (self.grid.row.table.taps * (0.5 + 0.5 * channels) + 2)
+        loading = self._columns(source[-1]) * (turning + self.conversion_cycles)
+        return blocks * (loading + filtering + self._columns(result[-1]) * turning + 30)
+
+    def emit(self, job: StageJob) -> None:
+        code, lanes, channels, table = job.writer.code, self.lanes, self.grid.channels, self.grid.row.table
+        assert table is not None
+        extents = tuple(each.planned_count for each in job.box)
+        axis = longest_leading_axis(extents)
+        height = min(extents[axis], lanes)
+        taps = ScalarTaps(
+            job.writer.constants, table, self.problem, table.taps * channels <= _MAX_UNROLLED_TAPS
+        )
+        inputs, outputs = job.source_box[-1], job.box[-1]
+        # Each holds one vector per column of the tile.
+        private = job.private.to(self.problem.work_dtype)
+        turned = private + inputs.start * (-channels * lanes)
+        filtered = private + job.writer.constants.integer(self._columns(inputs.planned_count) * lanes)
+        filtered += outputs.start * (-channels * lanes)
+        input_width, output_width = (
+            job.writer.constants.integer(self._columns(span.planned_count)) for span in (inputs, outputs)
+        )
+
+        for first_row in rows(code, job.box, (axis, height)):
+            block = row_block(first_row, axis, height)
+            for column in code.blocks(inputs.start * channels, input_width, lanes):
+                square = [convert((job.source.row(row) + column).load(lanes), private.dtype) for row in block]
+                for offset, vector in enumerate(transpose(square + square[:1] * (lanes - height))):
+                    (turned + (column + offset) * lanes).store(vector)
+            for pixel in code.blocks(outputs.start, code.value(outputs.count), 1):
+                for channel, total in enumerate(self._filter(turned, taps, pixel)):
+                    (filtered + (pixel * channels + channel) * lanes).store(taps.zero_if_empty(pixel, total))
+            for column in code.blocks(outputs.start * channels, output_width, lanes):
+                square = [(filtered + (column + offset) * lanes).load(lanes) for offset in range(lanes)]
+                for row, vector in zip(block, transpose(square), strict=False):
+                    job.store(row, column, vector)
+
+    def _filter(self, turned: Pointer, taps: ScalarTaps, pixel: Index) -> list[Value]:
+        lanes, channels = self.lanes, self.grid.channels
+
+        def add_tap(tap: Index, totals: list[Value] | None) -> list[Value]:
+            source, weight = turned + taps.index(pixel, tap) * (channels * lanes), taps.weight(pixel, tap)
+            samples = [(source + channel * lanes).load(lanes) for channel in range(channels)]
+            if totals is None:
+                return [weight * sample for sample in samples]
+            return [multiply_add(weight, *pair) for pair in zip(samples, totals, strict=True)]
+
+        return turned.code.fold(taps.count, add_tap)
+
+    def _columns(self, pixels: int) -> int:
+        return max(pixels * self.grid.channels, self.lanes)

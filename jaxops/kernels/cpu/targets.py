@@ -1,0 +1,98 @@
+"""The vector instruction sets that CPU kernels are generated for."""
+
+import functools
+import os
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from jaxops.arguments import choice
+from jaxops.kernels.compiler import Machine
+from jaxops.kernels.ir.function import Function, Module
+
+
+class Permute(NamedTuple):
+    """An instruction that picks `unit`-byte lanes, by a vector of indices, from registers of `width` bytes."""
+
+    unit: int
+    width: int
+    intrinsics: tuple[str, ...]  # for one source register, for two, ...
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    machine: Machine
+    vector_bytes: int
+    permutes: tuple[Permute, ...]  # widest unit first
+    native_bfloat16: bool = False
+
+    def lanes(self, dtype: np.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    def permute(self, dtype: np.dtype) -> Permute:
+        return next(each for each in self.permutes if each.unit <= dtype.itemsize)
+
+    def function(self, name: str, *parameters: np.dtype | None) -> Function:
+        """Starts a new module with a function that may use the full width of the vectors."""
+        code = Module(native_bfloat16=self.native_bfloat16).function(name, *parameters)
+        bits = 8 * self.vector_bytes
+        code.attributes += f' "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        return code
+
+
+def _avx512_permutes() -> tuple[Permute, ...]:
+    names = {8: ("di", "q"), 4: ("si", "d"), 2: ("hi", "hi"), 1: ("qi", "qi")}
+    return tuple(
+        Permute(unit, 64, (f"x86.avx512.permvar.{one}.512", f"x86.avx512.vpermi2var.{two}.512"))
+        for unit, (one, two) in names.items()
+    )
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_BYTE_SHUFFLE = Permute(1, 16, ("x86.ssse3.pshuf.b.128",))
+_AVX2 = "+avx2,+fma,+f16c,+bmi2"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_TABLE_LOOKUP = Permute(1, 16, tuple(f"aarch64.neon.tbl{count}.v16i8" for count in range(1, 5)))
+
+# Best first. Each machine lists the features that the target needs.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512vbmi", Machine(_X86, "x86-64", f"{_AVX512},+avx512vbmi"), 64, _avx512_permutes()),
+        Target("avx512", Machine(_X86, "x86-64", _AVX512), 64, (*_avx512_permutes()[:3], _BYTE_SHUFFLE)),
+        Target(
+            "avx2", Machine(_X86, "x86-64", _AVX2), 32, (Permute(4, 32, ("x86.avx2.permd",)), _BYTE_SHUFFLE)
+        ),
+        Target("neon", Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), 16, (_TABLE_LOOKUP,)),
+    )
+}
+
+
+@functools.cache
+def host_targets() -> dict[str, Target]:
+    """The targets that this processor runs, best first."""
+    triple = llvm.get_process_triple()
+    if "windows" in triple:
+        return {}
+    if triple.startswith(("aarch64", "arm64")):
+        return {"neon": replace(TARGETS["neon"], machine=Machine(triple, "generic", "+neon"))}
+    features = {f"+{name}" for name, present in llvm.get_host_cpu_features().items() if present}
+    targets = {}
+    for name, target in TARGETS.items():
+        needed = target.machine.features.split(",")
+        if features.issuperset(needed):
+            bfloat16 = target.vector_bytes == 64 and "+avx512bf16" in features
+            machine = Machine(triple, "x86-64-v3", ",".join(needed + ["+avx512bf16"] * bfloat16))
+            targets[name] = replace(target, machine=machine, native_bfloat16=bfloat16)
+    return targets
+
+
+def host_target() -> Target | None:
+    """The best target for this processor, or the one that `JAXOPS_CPU_TARGET` names."""
+    targets = host_targets()
+    if name := os.getenv("JAXOPS_CPU_TARGET"):
+        return targets[choice("JAXOPS_CPU_TARGET", name, targets)]
+    return next(iter(targets.values()), None)

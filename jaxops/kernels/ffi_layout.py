@@ -1,0 +1,157 @@
+"""The parts of XLA's FFI structs that generated handlers touch, checked against jaxlib's own header."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.kernels.ir.function import Function
+from jaxops.kernels.ir.values import Pointer, Value
+
+METADATA_EXTENSION = 1
+ERROR_INTERNAL = 13
+COMMAND_BUFFER_COMPATIBLE = 1
+
+STRUCTS: dict[str, np.dtype] = {}
+
+
+def _struct(name: str, **fields: Any) -> np.dtype:
+    """Pointers are "i8". A leading underscore marks a field that only takes up room, under any name."""
+    STRUCTS[name] = np.dtype(list(fields.items()), align=True)
+    return STRUCTS[name]
+
+
+def _versioned(name: str, **fields: Any) -> np.dtype:
+    return _struct(name, struct_size="i8", extension_start="i8", **fields)
+
+
+def _unused(first: int, count: int) -> dict[str, str]:
+    return {f"_{first + index}": "i8" for index in range(count)}
+
+
+VERSION = _versioned("Api_Version", major_version="i4", minor_version="i4")
+METADATA = _struct("Metadata", struct_size="i8", api_version=VERSION, traits="i4")
+EXTENSION = np.dtype([("struct_size", "i8"), ("type", "i4"), ("next", "i8")], align=True)
+METADATA_QUERY = _struct("Metadata_Extension", extension_base=EXTENSION, metadata="i8")
+BUFFER = _versioned("Buffer", dtype="i4", data="i8")
+CALL_FRAME = _versioned(
+    "CallFrame",
+    api="i8",
+    ctx="i8",
+    stage="i4",
+    args=_versioned("Args", size="i8", types="i8", args="i8"),
+    rets=_versioned("Rets", size="i8", types="i8", rets="i8"),
+    attrs=_versioned("Attrs", size="i8", types="i8", names="i8", attrs="i8"),
+    future="i8",
+)
+API = _versioned(
+    "Api",
+    api_version=VERSION,
+    internal_api="i8",
+    Error_Create="i8",
+    **_unused(0, 1),
+    Error_Destroy="i8",
+    **_unused(1, 1),
+    Stream_Get="i8",
+    **_unused(2, 6),
+    ThreadPool_Schedule="i8",
+    ThreadPool_NumThreads="i8",
+    Future_Create="i8",
+    Future_SetAvailable="i8",
+)
+_versioned("Error_Create_Args", message="i8", errc="i4")
+_versioned("Error_Destroy_Args", error="i8")
+_versioned("Stream_Get_Args", ctx="i8", stream="i8")
+_versioned("ThreadPool_Schedule_Args", ctx="i8", task="i8", data="i8")
+_versioned("ThreadPool_NumThreads_Args", ctx="i8", num_threads="i8")
+_versioned("Future_Create_Args", future="i8")
+_versioned("Future_SetAvailable_Args", future="i8")
+
+
+@functools.cache
+def header() -> str:
+    """The text of XLA's header without comments, or nothing if jaxlib has none."""
+    path = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    return re.sub(r"//.*", "", path.read_text()) if path.exists() else ""
+
+
+def api_version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", text)))
+
+
+@functools.cache
+def why_unknown(text: str) -> str | None:
+    """How the header `text` differs from the layouts above, if it does."""
+    version = api_version(text)
+    if len(version) != 2 or version[0] != 0:
+        return f"XLA's FFI has version {'.'.join(map(str, version)) or 'unknown'}, and jaxops knows 0.x"
+    for name, struct in STRUCTS.items():
+        declared = _declared_fields(text, name)
+        for position, field in enumerate(struct.names or ()):
+            c_type, c_name = declared[position] if position < len(declared) else ("", "")
+            is_wide = "*" in c_type or c_type in ("size_t", "int64_t")
+            if is_wide != (struct[field] == np.int64) or not (field == c_name or field.startswith("_")):
+                return f"XLA's FFI struct {name} has changed at field {field}"
+    return None
+
+
+def _declared_fields(text: str, name: str) -> list[tuple[str, str]]:
+    body = re.search(rf"struct XLA_FFI_{name} {{(.*?)}}", text, re.DOTALL)
+    fields = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", r"void* \1", body[1] if body else "")
+    return re.findall(r"\s*([^;]*?)\s*(\w+);", fields)
+
+
+class Record:
+    """A struct in generated code, whose fields are read and written by name."""
+
+    def __init__(self, address: Pointer | Value, layout: np.dtype) -> None:
+        self.start = address if isinstance(address, Pointer) else address.code.pointer(address)
+        self.layout = layout
+
+    @classmethod
+    def on_stack(cls, code: Function, layout: np.dtype) -> "Record":
+        return cls(code.stack(np.dtype(np.uint8), layout.itemsize), layout)
+
+    def field(self, name: str) -> Pointer:
+        dtype, offset = (self.layout.fields or {})[name][:2]
+        return (self.start + offset).to(dtype.base)
+
+    def __getitem__(self, name: str) -> Any:
+        field = self.field(name)
+        return Record(field.to(np.dtype(np.uint8)), field.dtype) if field.dtype.names else field.load()
+
+    def update(self, **values: Any) -> None:
+        for name, value in values.items():
+            self.field(name)[0] = value.address() if isinstance(value, Pointer) else value
+
+
+def call_api(api: Value, function: str, **arguments: Any) -> tuple[Value, Record]:
+    """Calls into XLA. Returns the address of its error, which is 0 on success, and the argument struct."""
+    code, layout = api.code, STRUCTS[f"{function}_Args"]
+    record = Record.on_stack(code, layout)
+    record.update(struct_size=layout.itemsize, extension_start=0, **arguments)
+    return code.call(code.pointer(Record(api, API)[function]), record.start, like=api), record
+
+
+def answer_metadata_query(frame: Record, traits: int = 0) -> None:
+    """Emits the opening of every handler: XLA first calls it only to ask which API it speaks."""
+    code = frame.start.code
+    with code.when(frame["extension_start"].differs(0)):
+        query = Record(frame["extension_start"], METADATA_QUERY)
+        with code.when(query["extension_base"]["type"].equals(METADATA_EXTENSION)):
+            metadata = Record(query["metadata"], METADATA)
+            major, minor = api_version(header())
+            metadata["api_version"].update(
+                struct_size=VERSION.itemsize, extension_start=0, major_version=major, minor_version=minor
+            )
+            metadata.update(traits=traits)
+            code.leave(code.constant(0))
+
+
+def buffer_address(frame: Record, group: str, index: Value | int) -> Value:
+    """The data of one operand (`group` "args") or result ("rets")."""
+    buffers = frame.start.code.pointer(frame[group][group]).to(np.dtype(np.int64))
+    return Record(buffers[index], BUFFER)["data"]

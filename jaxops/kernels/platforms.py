@@ -1,0 +1,49 @@
+"""Where generated kernels can run, and the way in to each platform's generator."""
+
+import functools
+
+import jax
+from absl import logging
+
+from jaxops.kernels import ffi_layout
+from jaxops.kernels.cpu import runtime
+from jaxops.kernels.cpu.resize.kernel import resize_kernel
+from jaxops.kernels.cpu.targets import host_target
+from jaxops.kernels.problem import Problem
+from layouts import jax_compat
+
+KERNEL_PLATFORMS = ("cpu",)
+MAX_INPUTS = runtime.MAX_BUFFERS - 1
+
+
+def why_unavailable(platform: str) -> str | None:
+    """Why no kernel runs on this platform of this machine, if none does."""
+    if platform not in KERNEL_PLATFORMS:
+        return f"there are no kernels for the {platform} platform"
+    if reason := ffi_layout.why_unknown(ffi_layout.header()):
+        return _warn_once(reason)
+    if host_target() is None:
+        return _warn_once("CPU kernels need AVX2 or NEON, on Linux or macOS")
+    return None
+
+
+def why_not_here(ctx: jax_compat.LoweringContext) -> str | None:
+    """Why the program that JAX is lowering cannot hold a kernel, if it cannot."""
+    if jax_compat.is_exporting(ctx):
+        return "an exported program cannot call generated code"
+    if jax_compat.is_partitioned(ctx):
+        return "XLA would gather sharded data for a kernel, except inside shard_map"
+    return None
+
+
+def run_resize(platform: str, problem: Problem, *inputs: jax.Array) -> jax.Array:
+    target = host_target()
+    assert target is not None
+    result = jax.ShapeDtypeStruct(problem.output_shape, problem.post_ops.dtype)
+    return runtime.call(resize_kernel(problem, target), result, *inputs)
+
+
+@functools.cache
+def _warn_once(reason: str) -> str:
+    logging.warning("jaxops runs its slower, plain JAX definitions: %s", reason)
+    return reason

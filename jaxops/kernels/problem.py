@@ -1,0 +1,93 @@
+"""`Problem`: what one resize kernel has to compute, on any target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxops.casting import is_float
+from jaxops.fusion.post_ops import PostOps
+from jaxops.kernels.ir.values import F32, F64, unsigned
+from jaxops.resizing.resampling import Resampling, TabledPass
+
+_MAX_PASSES = 3  # with more, neighbouring tiles would redo too much of each other's work
+_MAX_FLOAT32_TAPS = 512  # longer sums lose too many bits
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: tuple[int, ...]
+    input_dtype: np.dtype
+    passes: tuple[TabledPass, ...]
+    accumulator: np.dtype | None
+    dtype: np.dtype  # of the resized values, which the post-ops receive
+    post_ops: PostOps
+    operand_shapes: tuple[tuple[int, ...], ...] = ()  # of the same rank as the data
+
+    @classmethod
+    def chain(
+        cls,
+        shape: tuple[int, ...],
+        input_dtype: np.dtype,
+        resampling: Resampling,
+        post_ops: PostOps,
+        operand_shapes: list[tuple[int, ...]],
+    ) -> list[Problem]:
+        """The problems that carry out `resampling`, each on the last one's result. Usually there is one."""
+        passes, accumulator = resampling.tabled_passes(), resampling.accumulator
+        if accumulator == F32 and any(each.table.taps > _MAX_FLOAT32_TAPS for each in passes):
+            accumulator = F64
+        if not resampling.is_ordered:
+            passes.sort(key=lambda each: each.table.output_length / each.table.input_length)
+        problems = []
+        while len(passes) > _MAX_PASSES:
+            between = input_dtype if accumulator is None else accumulator
+            first = tuple(passes[:_MAX_PASSES])
+            problems.append(cls(shape, input_dtype, first, accumulator, between, PostOps((between,))))
+            shape, input_dtype, passes = problems[-1].output_shape, between, passes[_MAX_PASSES:]
+        last = cls(shape, input_dtype, tuple(passes), accumulator, resampling.dtype, post_ops)
+        return [*problems, replace(last, operand_shapes=tuple(map(last._operand_shape, operand_shapes)))]
+
+    @cached_property
+    def output_shape(self) -> tuple[int, ...]:
+        lengths = {each.axis: each.table.output_length for each in self.passes}
+        return tuple(lengths.get(axis, length) for axis, length in enumerate(self.shape))
+
+    @property
+    def inner_axes(self) -> range:
+        """The axes after the last resized one. Kernels treat them as one."""
+        return range(max((each.axis for each in self.passes), default=-1) + 1, len(self.shape))
+
+    @property
+    def copies(self) -> bool:
+        return self.accumulator is None
+
+    @property
+    def work_dtype(self) -> np.dtype:
+        """What samples are in registers: sums, or else plain bits."""
+        return unsigned(self.input_dtype.itemsize) if self.accumulator is None else self.accumulator
+
+    @property
+    def zero_weights_suffice(self) -> bool:
+        """Whether a zero weight cancels any sample. It does not cancel NaN, and copies never multiply."""
+        return not self.copies and not is_float(self.input_dtype)
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(each.rounding for each in self.passes)
+
+    @cached_property
+    def stays_in_range(self) -> bool:
+        """Whether every result is an average of 8-bit samples, which needs no clamping."""
+        if self.dtype != self.input_dtype or self.dtype.itemsize > 1 or self.is_ordered:
+            return False
+        weights = [each.table.weights for each in self.passes]
+        return all(each.min() >= 0 and each.sum(axis=1).max() < 1 + 1e-6 for each in weights)
+
+    def _operand_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """An operand varies along all of the inner axes or along none."""
+        shape = (1,) * (len(self.shape) - len(shape)) + shape
+        start = self.inner_axes.start
+        return shape[:start] + self.shape[start:] if set(shape[start:]) - {1} else shape
