@@ -23,7 +23,14 @@ from jaxops.resizing.taps import Sampling, TableArray, TapTable
 
 _MODES = ("nearest", "linear", "cubic")
 _CROP = "tf_crop_and_resize"
-_TRANSFORMS = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", _CROP)
+_TRANSFORMS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    _CROP,
+)
 _POLICIES = ("stretch", "not_larger", "not_smaller")
 
 
@@ -133,7 +140,12 @@ def _plan(
         else (onnx_filtered, cubic if mode == "cubic" else filters.TRIANGLE, antialias)
     )
     passes = [
-        Pass(axis, Sampling(build, shape[axis], length, (scale, crops.get(axis, transform), *options, exclude_outside)))
+        Pass(
+            axis,
+            Sampling(
+                build, shape[axis], length, (scale, crops.get(axis, transform), *options, exclude_outside)
+            ),
+        )
         for axis, (length, scale) in sorted(targets.items())
         if length != shape[axis] or scale not in (None, 1) or axis in crops
     ]
@@ -164,7 +176,9 @@ def _crops(shape: Shape, targets: dict[int, Any], roi: Any) -> dict[int, _Crop]:
     dtype = roi.dtype if getattr(roi, "dtype", None) in (np.float16, np.float64) else np.float32
     crops = {}
     with np.errstate(over="ignore", invalid="ignore"):
-        for (axis, (length, _)), start, end in zip(targets.items(), *np.array(values, dtype).reshape(2, -1), strict=True):
+        for (axis, (length, _)), start, end in zip(
+            targets.items(), *np.array(values, dtype).reshape(2, -1), strict=True
+        ):
             if (start, end, length) == (0, 1, shape[axis]):
                 continue
             planning.require_known(_CROP, shape[axis], length)
@@ -173,7 +187,9 @@ def _crops(shape: Shape, targets: dict[int, Any], roi: Any) -> dict[int, _Crop]:
             middle = (end - start) * last / 2 if length == 1 else 0
             crops[axis] = _Crop(float(start * last) + float(middle), float(end - start))
     if not np.isfinite(list(crops.values())).all():
-        raise ValueError(f"roi={values} overflows {np.dtype(dtype)}; its entries run from 0 to 1 across the input")
+        raise ValueError(
+            f"roi={values} overflows {np.dtype(dtype)}; its entries run from 0 to 1 across the input"
+        )
     return crops
 
 

@@ -1,7 +1,8 @@
 """OpenVINO's Interpolate, versions 4 and 11."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,16 @@ _PILLOW_MODES = {"bilinear_pillow", "bicubic_pillow"}
 _MODES = ("nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow")
 _TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners")
 _NEAREST_MODES = (*tables.NEAREST_RULES, "simple")
+
+
+class Geometry(NamedTuple):
+    """The first option of every `Sampling` that is made here. Rewrite rules read it too."""
+
+    transform: str
+    scale: float | None  # None where sizes were given
+    pad_begin: int
+    pad_end: int
+    version: int
 
 
 def interpolate(
@@ -56,68 +67,68 @@ def interpolate(
       cube_coeff: for "cubic" and "bicubic_pillow", the filter's slope at distance 1. Pillow uses -0.5.
     """
     x = operands.as_resizable("x", x)
-    options = (mode, coordinate_transformation_mode, nearest_mode, antialias, cube_coeff)
-    return operands.resample(x, _plan(x.shape, x.dtype, sizes, scales, axes, pads_begin, pads_end, *options))
+    geometry = (sizes, scales, axes, coordinate_transformation_mode, pads_begin, pads_end)
+    plan = _remembered_plan(x.shape, x.dtype, *geometry, mode, nearest_mode, antialias, cube_coeff)
+    return operands.resample(x, plan)
 
 
-@planning.remembered
-def _plan(
+def plan_interpolate(
     shape: Shape,
     dtype: np.dtype,
     sizes: Any,
     scales: Any,
     axes: Any,
+    coordinate_transformation_mode: Any,
     pads_begin: Any,
     pads_end: Any,
     mode: Any,
-    transform: Any,
     nearest_mode: Any,
     antialias: Any,
     cube_coeff: Any,
+    version: int = 11,
 ) -> Resampling:
+    """Checks the arguments of `interpolate`, and describes that call."""
     mode = planning.choice("mode", mode, _MODES)
-    transform = planning.choice("coordinate_transformation_mode", transform, _TRANSFORMS)
+    transform = planning.choice("coordinate_transformation_mode", coordinate_transformation_mode, _TRANSFORMS)
     nearest_mode = planning.choice("nearest_mode", nearest_mode, _NEAREST_MODES)
     antialias = arguments.flag("antialias", antialias)
     cube_coeff = float(single(planning.real("cube_coeff", cube_coeff)))
     begins, ends = checked_pads("pads_begin", pads_begin, shape), checked_pads("pads_end", pads_end, shape)
     padded = tuple(length + begin + end for length, begin, end in zip(shape, begins, ends, strict=True))
+    for length, with_pads in zip(shape, padded, strict=True):
+        if isinstance(with_pads, int) and with_pads != length:
+            planning.require_short("padding", with_pads)
     targets = planning.targets(padded, sizes, scales, axes, _scaled_length)
 
-    def sampling(axis: int, length: Length, build: Callable[..., TapTable], *options: Hashable) -> Sampling:
-        if begins[axis] or ends[axis]:
-            return Sampling(with_pads, shape[axis], length, (begins[axis], ends[axis], build, *options))
-        return Sampling(build, shape[axis], length, options)
+    def sampling(axis: int, build: Callable[..., TapTable], *options: Hashable) -> Sampling:
+        length, scale = targets.get(axis, (padded[axis], None))
+        geometry = Geometry(transform, scale, begins[axis], ends[axis], version)
+        return Sampling(build, shape[axis], length, (geometry, *options))
 
-    passes = []
+    resized = [axis for axis, (length, _) in targets.items() if length != padded[axis]]
     if mode in _PILLOW_MODES:
         if len(targets) != 2:
             raise ValueError(
-                f"mode={mode!r} resizes exactly two axes, got axes={tuple(targets)}; "
+                f"{mode=} resizes exactly two axes, got axes={tuple(targets)}; "
                 "name the height and width axes, and give sizes or scales for those alone"
             )
         filter = filters.TRIANGLE if mode == "bilinear_pillow" else filters.cubic(cube_coeff)
         rounding = Rounding(saturate_to=dtype) if is_integer(dtype) else None
-        for axis, (length, _) in reversed(targets.items()):
-            if length != padded[axis]:
-                passes.append(Pass(axis, sampling(axis, length, pillow.pillow_filtered, filter), rounding))
+        passes = [Pass(axis, sampling(axis, openvino_pillow, filter), rounding) for axis in reversed(resized)]
     else:
-        build, *options = {
+        recipes: dict[str, tuple[Any, ...]] = {
             "nearest": (openvino_nearest, nearest_mode),
             "linear": (openvino_linear, antialias),
             "linear_onnx": (openvino_linear_onnx,),
             "cubic": (openvino_cubic, cube_coeff),
-        }[mode]
-        for axis, (length, scale) in sorted(targets.items()):
-            if length != padded[axis]:
-                passes.append(Pass(axis, sampling(axis, length, build, scale, transform, *options)))
-    resized = {each.axis for each in passes}
-    passes += [
-        Pass(axis, sampling(axis, length, unchanged))
-        for axis, length in enumerate(padded)
-        if axis not in resized and length != shape[axis]
-    ]
+        }
+        passes = [Pass(axis, sampling(axis, *recipes[mode])) for axis in sorted(resized)]
+    only_padded = [axis for axis in range(len(shape)) if axis not in resized and begins[axis] + ends[axis]]
+    passes += [Pass(axis, sampling(axis, openvino_padding)) for axis in only_padded]
     return planning.resampling(passes, dtype, dtype, copies=mode == "nearest")
+
+
+_remembered_plan = planning.remembered(plan_interpolate)
 
 
 def checked_pads(name: str, value: Any, shape: Shape) -> tuple[int, ...]:
@@ -133,21 +144,21 @@ def _scaled_length(length: int, scale: float) -> Any:
     return length if scale == 1 else np.float32(length) * (np.float32(scale) + np.float32(1e-6))
 
 
-def with_pads(
-    input_length: Length, output_length: Length, begin: int, end: int, build: Any, *options: Any
-) -> TapTable:
-    return build(input_length + begin + end, output_length, *options).unpadded(begin, end)
+def _on_padded_axis(build: Callable[..., TapTable]) -> Callable[..., TapTable]:
+    """Lets a builder see the padded length. Taps on the pads then vanish, so no padded copy is made."""
+
+    @functools.wraps(build)
+    def unpadded(input_length: Length, output_length: Length, geometry: Geometry, *options: Any) -> TapTable:
+        table = build(input_length + geometry.pad_begin + geometry.pad_end, output_length, geometry, *options)
+        return table.unpadded(geometry.pad_begin, geometry.pad_end)
+
+    return unpadded
 
 
-def unchanged(input_length: Length, output_length: Length) -> TapTable:
-    return TapTable.picking(input_length, array_module(output_length).arange(output_length))
-
-
-def _coordinates(
-    input_length: Length, output_length: Length, scale: float | None, transform: str
-) -> tuple[TableArray, Any]:
+def _coordinates(input_length: Length, output_length: Length, geometry: Geometry) -> tuple[TableArray, Any]:
     """Where each output samples the input, and the scale in use."""
     xp, before, after, outputs = tables.axis_numbers(input_length, output_length)
+    transform, scale = geometry.transform, geometry.scale
     step = single(single(after) / single(before)) if scale is None else single(scale)
     outputs = single(outputs)
     if transform == "align_corners":
@@ -163,32 +174,42 @@ def _coordinates(
     return xp.where((step == 1) | (before == after), outputs, coordinates), step
 
 
-def openvino_nearest(
-    input_length: Length, output_length: Length, scale: float | None, transform: str, rule: str
-) -> TapTable:
-    coordinates, step = _coordinates(input_length, output_length, scale, transform)
+@_on_padded_axis
+def openvino_nearest(input_length: Length, output_length: Length, geometry: Geometry, rule: str) -> TapTable:
+    coordinates, step = _coordinates(input_length, output_length, geometry)
     if rule != "simple":
         return tables.picks(input_length, tables.rounded_index(coordinates, rule))
     xp = coordinates.__array_namespace__()
     return tables.picks(input_length, xp.where(step < 1, xp.ceil(coordinates), xp.trunc(coordinates)))
 
 
+@_on_padded_axis
 def openvino_linear(
-    input_length: Length, output_length: Length, scale: float | None, transform: str, antialias: bool
+    input_length: Length, output_length: Length, geometry: Geometry, antialias: bool
 ) -> TapTable:
-    coordinates, step = _coordinates(input_length, output_length, scale, transform)
+    coordinates, step = _coordinates(input_length, output_length, geometry)
     # OpenVINO also narrows the filter on an axis that grows, where it can then miss every sample.
     width = tables.at_least_one(1 / step) if antialias else 1.0
     return tables.filtered(input_length, coordinates, filters.TRIANGLE, width).without_overhang().normalized()
 
 
-def openvino_linear_onnx(
-    input_length: Length, output_length: Length, scale: float | None, transform: str
-) -> TapTable:
-    return tables.linear(input_length, _coordinates(input_length, output_length, scale, transform)[0])
+@_on_padded_axis
+def openvino_linear_onnx(input_length: Length, output_length: Length, geometry: Geometry) -> TapTable:
+    return tables.linear(input_length, _coordinates(input_length, output_length, geometry)[0])
 
 
-def openvino_cubic(
-    input_length: Length, output_length: Length, scale: float | None, transform: str, a: float
+@_on_padded_axis
+def openvino_cubic(input_length: Length, output_length: Length, geometry: Geometry, a: float) -> TapTable:
+    return tables.cubic(input_length, _coordinates(input_length, output_length, geometry)[0], a)
+
+
+@_on_padded_axis
+def openvino_pillow(
+    input_length: Length, output_length: Length, geometry: Geometry, filter: filters.Filter
 ) -> TapTable:
-    return tables.cubic(input_length, _coordinates(input_length, output_length, scale, transform)[0], a)
+    return pillow.pillow_filtered(input_length, output_length, filter)
+
+
+@_on_padded_axis
+def openvino_padding(input_length: Length, output_length: Length, geometry: Geometry) -> TapTable:
+    return TapTable.picking(input_length, array_module(output_length).arange(output_length))

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxops import arguments
 from jaxops.arguments import Length
 from jaxops.conventions import planning
-from jaxops.conventions.openvino import checked_pads, interpolate
+from jaxops.conventions.openvino import checked_pads, plan_interpolate
 from jaxops.conventions.planning import Shape
 from jaxops.resizing import operands
+from jaxops.resizing.resampling import Resampling
 
 _MODES = {"current": ("nearest", "linear", "linear_onnx", "cubic"), "2020": ("nearest", "linear", "cubic")}
 _MAX_LINEAR_RANK = 5
@@ -29,7 +32,7 @@ def interpolate_v1(
     """OpenVINO's Interpolate-1. `convert_interpolate_v1` describes the arguments."""
     x = operands.as_resizable("x", x)
     options = (axes, mode, align_corners, antialias, pads_begin, pads_end, conversion)
-    return interpolate(x, **_converted(x.shape, sizes, *options))
+    return operands.resample(x, _plan(x.shape, x.dtype, sizes, *options))
 
 
 def convert_interpolate_v1(
@@ -59,10 +62,14 @@ def convert_interpolate_v1(
         which sample nearest picks when it shrinks, and in linear's coordinates without `align_corners`.
     """
     options = (axes, mode, align_corners, antialias, pads_begin, pads_end, conversion)
-    return dict(_converted(arguments.lengths("shape", shape), sizes, *options))
+    return _converted(arguments.lengths("shape", shape), sizes, *options)
 
 
 @planning.remembered
+def _plan(shape: Shape, dtype: np.dtype, *options: Any) -> Resampling:
+    return plan_interpolate(shape, dtype, scales=None, version=1, **_converted(shape, *options))
+
+
 def _converted(
     shape: Shape,
     sizes: Any,
@@ -79,7 +86,9 @@ def _converted(
     mode = planning.choice("mode", mode, _MODES[conversion])
     antialias = arguments.flag("antialias", antialias)
     axes = arguments.distinct_axes("axes", axes, rank)
-    sizes = planning.counted("sizes", arguments.lengths("sizes", sizes), len(axes), f"one for each of {axes=}")
+    sizes = planning.counted(
+        "sizes", arguments.lengths("sizes", sizes), len(axes), f"one for each of {axes=}"
+    )
     pads_begin = _expanded_pads("pads_begin", pads_begin, shape, axes)
     pads_end = _expanded_pads("pads_end", pads_end, shape, axes)
 

@@ -59,7 +59,12 @@ _NAMES = {name: name for name in _CONSTANTS.values()}
 
 
 def pillow_resize(
-    image: Any, size: Sequence[int], resample: Any = "bicubic", box: Sequence[float] | None = None
+    image: Any,
+    size: Sequence[int],
+    resample: Any = "bicubic",
+    box: Sequence[float] | None = None,
+    *,
+    width_first: bool = False,
 ) -> jax.Array:
     """Pillow's `Image.resize`. uint8 results are Pillow's bytes.
 
@@ -72,9 +77,11 @@ def pillow_resize(
       resample: one of Pillow's constants, or its name: "nearest", "box", "bilinear", "hamming", "bicubic",
         "lanczos", "mks2013" or "mks2021".
       box: the region to resize, as (left, upper, right, lower) in pixels, which may be fractional.
+      width_first: whether to filter the width first at every size, as older Pillow releases do. Pillow 13
+        starts with the height if that loses over twice as many pixels. The order shows in integer results.
     """
     image = arguments.as_array("image", image)
-    resampling, has_alpha = _plan(image.shape, image.dtype, size, resample, box)
+    resampling, has_alpha = _plan(image.shape, image.dtype, size, resample, box, width_first)
     return (_resize_with_alpha if has_alpha else apply_resampling)(image, resampling)
 
 
@@ -90,7 +97,9 @@ def _resize_with_alpha(image: jax.Array, resampling: Resampling) -> jax.Array:
 
 
 @planning.remembered
-def _plan(shape: Shape, dtype: np.dtype, size: Any, resample: Any, box: Any) -> tuple[Resampling, bool]:
+def _plan(
+    shape: Shape, dtype: np.dtype, size: Any, resample: Any, box: Any, width_first: Any
+) -> tuple[Resampling, bool]:
     """The resize, and whether to weight colour by alpha around it."""
     rows, columns = planning.image_axes("image", shape)
     size = planning.counted("size", arguments.lengths("size", size), 2, "(width, height)")
@@ -99,13 +108,21 @@ def _plan(shape: Shape, dtype: np.dtype, size: Any, resample: Any, box: Any) -> 
     name = planning.named("resample", "bicubic" if resample is None else resample, _NAMES, _CONSTANTS)
     across, down = _spans(box, shape[columns], shape[rows])
     axes = [(columns, width, across), (rows, height, down)]
+    rows_lost, columns_lost = shape[rows] - height, shape[columns] - width
+    if not arguments.flag("width_first", width_first) and rows_lost > max(2 * columns_lost, 0):
+        axes.reverse()
     is_cut_out = all(start.is_integer() and extent == length for _, length, (start, extent) in axes)
-    axes = [(axis, length, span) for axis, length, span in axes if (length, *span) != (shape[axis], 0, length)]
+    axes = [
+        (axis, length, span) for axis, length, span in axes if (length, *span) != (shape[axis], 0, length)
+    ]
     copies = name == "nearest" or dtype == np.bool_
     has_alpha = dtype == np.uint8 and len(shape) > 2 and shape[-1] in (2, 4) and not copies and bool(axes)
 
     if copies or is_cut_out:
-        passes = [Pass(axis, Sampling(pillow_nearest, shape[axis], length, (span,))) for axis, length, span in axes]
+        passes = [
+            Pass(axis, Sampling(pillow_nearest, shape[axis], length, (span, dtype != np.uint16)))
+            for axis, length, span in axes
+        ]
         return planning.resampling(passes, dtype, dtype, copies=True), has_alpha
     is_bytes = dtype == np.uint8
     build = pillow_fixed_point if is_bytes else pillow_filtered
@@ -126,19 +143,25 @@ def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:
     with np.errstate(over="ignore"):
         left, upper, right, lower = np.float32(box)
     if not (0 <= left <= right <= width and 0 <= upper <= lower <= height):
-        raise ValueError(f"{box=} is not a region of the image; keep it in order and within {(0, 0, width, height)}")
+        raise ValueError(
+            f"{box=} is not a region of the image; keep it in order and within {(0, 0, width, height)}"
+        )
     return (float(left), float(right - left)), (float(upper), float(lower - upper))
 
 
-def pillow_nearest(input_length: int, output_length: int, span: Span) -> TapTable:
-    start, extent = span
-    steps = np.full(output_length, extent / output_length)
-    steps[0] = start + steps[0] / 2
-    # Pillow adds the step up output by output, and its rounding errors settle the ties.
-    return TapTable.picking(input_length, np.cumsum(steps).astype(np.int64))
+def pillow_nearest(input_length: int, output_length: int, span: Span, adds_steps: bool) -> TapTable:
+    """Rounding errors settle the ties, so it matters that Pillow adds up its steps except in 16-bit images."""
+    start, step = span[0], span[1] / output_length
+    if adds_steps:
+        centres = np.cumsum(np.append(start + step / 2, np.full(output_length - 1, step)))
+    else:
+        centres = step * (np.arange(output_length) + 0.5) + start
+    return TapTable.picking(input_length, centres.astype(np.int64))
 
 
-def pillow_filtered(input_length: Length, output_length: Length, filter: Filter, span: Span | None = None) -> TapTable:
+def pillow_filtered(
+    input_length: Length, output_length: Length, filter: Filter, span: Span | None = None
+) -> TapTable:
     xp, before, after, outputs = tables.axis_numbers(input_length, output_length)
     start, extent = span or (0, before)
     width = tables.at_least_one(extent / after)

@@ -163,7 +163,9 @@ def image_axes(name: str, shape: Shape, *, any_channels: bool = False) -> tuple[
     if len(shape) == 2:
         return 0, 1
     channels = shape[-1]
-    if not (any_channels and len(shape) == 3) and not (isinstance(channels, int) and channels <= _MAX_CHANNELS):
+    if not (any_channels and len(shape) == 3) and not (
+        isinstance(channels, int) and channels <= _MAX_CHANNELS
+    ):
         raise ValueError(
             f"{name} has shape {shape}, which reads as (..., H, W, C) with {channels} channels, "
             f"but at most {_MAX_CHANNELS} are allowed; pass {name}[..., None] for a batch of grey images or for "

@@ -42,9 +42,11 @@ def precision(is_double: bool) -> Precision:
     return double if is_double else single
 
 
-def axis_numbers(input_length: Length, output_length: Length) -> tuple[Any, Any, Any, TableArray]:
+def axis_numbers(
+    input_length: Length, output_length: Length, *others: Length
+) -> tuple[Any, Any, Any, TableArray]:
     """The array module, then both lengths and the output indices as float64."""
-    xp = array_module(input_length, output_length)
+    xp = array_module(input_length, output_length, *others)
     before, after = (xp.asarray(length).astype(np.float64) for length in (input_length, output_length))
     return xp, before, after, xp.arange(output_length).astype(np.float64)
 
