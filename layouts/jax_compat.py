@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.core import ShapedArray, Tracer, max_dim
-from jax.extend.core import Primitive, primitives
+from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, primitives, unsafe_am_i_under_a_jit_DO_NOT_USE
 from jax.interpreters import ad, batching, mlir
 
 __all__ = [
@@ -13,15 +13,21 @@ __all__ = [
     "ShapedArray",
     "Tracer",
     "Zero",
+    "as_closed",
     "batch_to_front",
     "define_primitive",
+    "eval_context",
+    "eval_jaxpr",
     "instantiate_zeros",
     "is_exporting",
     "is_partitioned",
+    "is_staging",
     "is_undefined_primal",
     "lower_function",
     "max_dim",
     "register_lowering",
+    "scan_const_count",
+    "with_constants_as_inputs",
     "with_weak_type",
 ]
 
@@ -85,3 +91,23 @@ def with_weak_type(x: jax.Array, weak_type: bool) -> jax.Array:
     if jax.typeof(x).weak_type == weak_type:
         return x
     return primitives.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak_type, sharding=None)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under jit, even if their operands are concrete."""
+    return bool(unsafe_am_i_under_a_jit_DO_NOT_USE())
+
+
+def as_closed(jaxpr: Any) -> ClosedJaxpr:
+    """An equation's body. Some primitives hold an open one, which newer releases do not tell apart."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def with_constants_as_inputs(program: ClosedJaxpr) -> Jaxpr:
+    """The open jaxpr that takes `program.consts` before its other inputs."""
+    return program.jaxpr.replace(constvars=[], invars=[*program.jaxpr.constvars, *program.jaxpr.invars])
+
+
+def scan_const_count(params: dict[str, Any]) -> int:
+    """How many leading operands of a scan are the same in every iteration."""
+    return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])

@@ -35,6 +35,10 @@ class NotElementwise(Exception):
 class ElementwiseOp(ABC):
     """An op of jaxops that is one equation, with this object as its `op` parameter."""
 
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
     @abstractmethod
     def jaxpr(self, *operands: ShapedArray) -> ClosedJaxpr:
         """The op's definition, traced for operands of these types."""
@@ -85,6 +89,15 @@ class PostOps:
         return cls(tuple(aval.dtype for aval in program.in_avals), tuple(flattener.steps), result)
 
     @classmethod
+    def from_equation(cls, eqn: JaxprEqn) -> PostOps:
+        """Flattens one equation, whose operands all become inputs. Raises `NotElementwise`."""
+        if len(eqn.outvars) != 1:
+            raise NotElementwise(f"{eqn.primitive.name} does not have exactly one result")
+        flattener = _Flattener(len(eqn.invars))
+        (result,) = flattener.equation(eqn, list(range(len(eqn.invars))))
+        return cls(tuple(_type(atom).dtype for atom in eqn.invars), tuple(flattener.steps), result)
+
+    @classmethod
     def from_function(cls, function: Callable[..., jax.Array], *dtypes: np.dtype) -> PostOps:
         with jax.enable_x64(True):
             return cls.from_jaxpr(jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), d) for d in dtypes)))
@@ -113,14 +126,18 @@ class PostOps:
 
     def __call__(self, *inputs: jax.Array) -> jax.Array:
         """The program in plain JAX. The first input has the shape of the result."""
+        return self.applied_like(inputs[0], inputs)
+
+    def applied_like(self, like: jax.Array, inputs: Sequence[Any]) -> jax.Array:
+        """The program in plain JAX, with a result of the shape and sharding of `like`."""
 
         def full(value: Any) -> jax.Array:
-            return jnp.full_like(inputs[0], value, value.dtype)
+            return value if value is like else jnp.full_like(like, value, value.dtype)
 
         def apply(step: Step, *arguments: jax.Array) -> jax.Array:
             return step.primitive.bind(*arguments, **dict(step.params))
 
-        return self.interpret([inputs[0], *map(full, inputs[1:])], lambda each: full(each.value), apply)
+        return self.interpret(list(map(full, inputs)), lambda each: full(each.value), apply)
 
 
 class _Flattener:
@@ -133,20 +150,20 @@ class _Flattener:
         for var, const in zip(program.jaxpr.constvars, program.consts, strict=True):
             if isinstance(const, jax.Array) or np.size(const) != 1:
                 raise NotElementwise("it captures an array in a nested function")
-            values[var] = Constant.of(const, var.aval.dtype)
+            values[var] = Constant.of(const, _type(var).dtype)
 
         def read(atom: Any) -> Argument:
             if not isinstance(atom, Literal):
                 return values[atom]
             if np.size(atom.val) != 1:
                 raise NotElementwise("it captures an array in a nested function")
-            return Constant.of(atom.val, atom.aval.dtype)
+            return Constant.of(atom.val, _type(atom).dtype)
 
         for eqn in program.jaxpr.eqns:
-            values.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))), strict=True))
+            values.update(zip(eqn.outvars, self.equation(eqn, list(map(read, eqn.invars))), strict=True))
         return list(map(read, program.jaxpr.outvars))
 
-    def _equation(self, eqn: JaxprEqn, arguments: list[Argument]) -> list[Argument]:
+    def equation(self, eqn: JaxprEqn, arguments: list[Argument]) -> list[Argument]:
         name = eqn.primitive.name
         if eqn.effects:
             raise NotElementwise(f"{name} has a side effect")
@@ -158,7 +175,7 @@ class _Flattener:
             return arguments
         if name not in ELEMENTWISE:
             raise NotElementwise(f"{name} is not an elementwise op")
-        source, result = eqn.invars[0].aval, eqn.outvars[0].aval
+        source, result = _type(eqn.invars[0]), _type(eqn.outvars[0])
         if name == "bitcast_convert_type" and source.shape != result.shape:
             raise NotElementwise("this bitcast changes the number of elements")
         if name == "convert_element_type" and source.dtype == result.dtype:
@@ -168,11 +185,15 @@ class _Flattener:
         return [self._input_count + len(self.steps) - 1]
 
 
+def _type(atom: Any) -> ShapedArray:
+    return atom.aval
+
+
 def _only_broadcasts(eqn: JaxprEqn) -> bool:
     """Whether `eqn` only spells out what NumPy's broadcasting does anyway."""
     if eqn.primitive.name not in ("broadcast_in_dim", "reshape") or len(eqn.invars) != 1:
         return False
-    before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    before, after = _type(eqn.invars[0]).shape, _type(eqn.outvars[0]).shape
     added = len(after) - len(before)
     if eqn.primitive.name == "reshape":
         return eqn.params["dimensions"] is None and after == (1,) * added + before

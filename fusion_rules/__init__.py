@@ -1,0 +1,29 @@
+"""A pass that fuses, folds and quantizes the ops of any JAX function, and says what it did."""
+
+from fusion_rules.definitions import Guard, Rule, RuleSet, Stage, guard, rule
+from fusion_rules.explanation import explain
+from fusion_rules.graph import Node, Value
+from fusion_rules.patterns import Match, Pattern, op, pattern
+from fusion_rules.report import Decision, Report
+from fusion_rules.rules import DEFAULT_RULES
+from fusion_rules.transform import optimize
+
+__all__ = [
+    "DEFAULT_RULES",
+    "Decision",
+    "Guard",
+    "Match",
+    "Node",
+    "Pattern",
+    "Report",
+    "Rule",
+    "RuleSet",
+    "Stage",
+    "Value",
+    "explain",
+    "guard",
+    "op",
+    "optimize",
+    "pattern",
+    "rule",
+]

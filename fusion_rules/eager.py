@@ -1,0 +1,45 @@
+"""Runs an optimized program outside jit.
+
+Each call traces afresh, as `jax.grad` does, so it sees the weights that the function closes over now.
+Programs that differ only in those weights share one executable.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from fusion_rules import equations
+from fusion_rules.fingerprint import fingerprint
+from layouts import jax_compat
+
+
+@dataclass(frozen=True)
+class _Key:
+    fingerprint: Any
+    jaxpr: Jaxpr = field(compare=False)
+
+
+def run_eagerly(program: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+    if not all(map(_can_compile, equations.nested_equations(program.jaxpr))):
+        return jax_compat.eval_jaxpr(program.jaxpr, program.consts, *args)
+    jaxpr = jax_compat.with_constants_as_inputs(program)  # The cache must not keep the weights alive.
+    return _compiled(_Key(fingerprint(program), jaxpr))(*program.consts, *args)
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(key: _Key) -> Callable[..., list[Any]]:
+    def optimized(*args: Any) -> list[Any]:
+        return jax_compat.eval_jaxpr(key.jaxpr, (), *args)
+
+    return jax.jit(optimized)
+
+
+def _can_compile(eqn: JaxprEqn) -> bool:
+    """Callbacks are new in every trace, and a placement means something else inside jit."""
+    if eqn.primitive.name in ("jit", "device_put"):
+        return equations.is_plain_jit(eqn) or equations.is_plain_transfer(eqn)
+    return "callback" not in eqn.params

@@ -1,0 +1,49 @@
+"""The last steps before a graph is bound: kernels for its groups, new bodies, and work on weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fusion_rules import views
+from fusion_rules.anchors import kernel_for
+from fusion_rules.bodies import rebind_with_bodies
+from fusion_rules.graph import Graph, Node, Value
+from fusion_rules.reading import splice, trace_replacement
+
+
+def finish(graph: Graph) -> None:
+    for node in graph.live_nodes():
+        for body in node.bodies:
+            finish(body)
+        if any(body.is_changed for body in node.bodies):
+            _replace(node, functools.partial(rebind_with_bodies, node), node.inputs)
+        elif node.group and node is node.group.last and (kernel := kernel_for(node.group.anchor)):
+            _replace(node, *kernel.emit(node.group))
+    _precompute(graph)
+
+
+def _replace(node: Node, function: Callable[..., Any], inputs: list[Value]) -> None:
+    splice(node, trace_replacement(node, function, inputs), inputs, whole=True)
+
+
+def _precompute(graph: Graph) -> None:
+    """Does the work on closed-over weights now, unless its result is larger than they are."""
+    weight_size: dict[Value, int] = {}  # of the largest array that each constant derives from
+    is_work: set[Value] = set()
+    nodes = graph.live_nodes()
+    for node in nodes:
+        if node.outputs and node.output.is_constant:
+            size = max((weight_size.get(value, value.size) for value in node.inputs), default=0)
+            weight_size.update(dict.fromkeys(node.outputs, size))
+            if not views.is_reshape(node) or not is_work.isdisjoint(node.inputs):
+                is_work.update(node.outputs)
+    for node in reversed(nodes):
+        is_wanted = node.replaced_by is None and not is_work.isdisjoint(node.outputs)
+        if is_wanted and all(v.size <= weight_size[v] > 1 and _is_unsharded(v) for v in node.outputs):
+            graph.replace(node, [], [Value(value.aval, data=value.constant) for value in node.outputs])
+
+
+def _is_unsharded(value: Value) -> bool:
+    """Whether a NumPy array can stand for this value without changing any type."""
+    aval = value.aval
+    return not (aval.weak_type or aval.manual_axis_type.varying or any(aval.sharding.spec))

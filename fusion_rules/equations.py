@@ -1,0 +1,92 @@
+"""What the pass needs to know about single equations."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+
+import jaxops
+import layouts
+from jaxops.fusion.post_ops import ElementwiseOp, NotElementwise, PostOps
+from layouts.jax_compat import ShapedArray
+
+# The ops that do a network's real work, with the word that reports use for each.
+ANCHORS = {
+    "resize": "resize",
+    "fused_resize": "resize",
+    "_resize": "jax.image.resize",
+    "conv_general_dilated": "convolution",
+    "dot_general": "matmul",
+    "reduce_window_max": "max pool",
+    "reduce_window_min": "min pool",
+    "reduce_window_sum": "sum pool",
+}
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+LIBRARY_FOLDERS = tuple(
+    os.path.dirname(package.__file__ or "") + os.sep for package in (jax, jaxops, layouts)
+)
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    """The primitive's name, or the function's for a library's own, such as "relu" or "jaxops.add"."""
+    if isinstance(op := eqn.params.get("op"), ElementwiseOp):
+        return f"jaxops.{op.name}"
+    if eqn.primitive.name in CUSTOM_DERIVATIVES or eqn.primitive.name == "jit":
+        body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+        if is_from_library(body):
+            return body.jaxpr.debug_info.func_name
+    return eqn.primitive.name
+
+
+def is_from_library(body: Any) -> bool:
+    """Whether this is the jaxpr of a function that JAX or jaxops defines, as opposed to the user."""
+    return (body.jaxpr.debug_info.func_filename or "").startswith(LIBRARY_FOLDERS)
+
+
+def nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations of `jaxpr` and of the bodies in it, with a repeated body once."""
+    pending, seen = [jaxpr], {jaxpr}
+    while pending:
+        current = pending.pop()
+        yield from current.eqns
+        unseen = set(subjaxprs(current)) - seen
+        seen |= unseen
+        pending += unseen
+
+
+def is_pure(eqn: JaxprEqn) -> bool:
+    """Whether the equation only maps arrays to arrays, so that it may be moved or dropped."""
+    return not eqn.effects and all(isinstance(atom.aval, ShapedArray) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def as_post_ops(eqn: JaxprEqn) -> PostOps | None:
+    if eqn.primitive.name in ("broadcast_in_dim", "reshape"):
+        return None
+    try:
+        return PostOps.from_equation(eqn)
+    except NotElementwise:
+        return None
+
+
+def placement(eqn: JaxprEqn) -> tuple[Any, Any]:
+    """What `compute_on` and `set_xla_metadata` say about the equation."""
+    return eqn.ctx.compute_type, eqn.ctx.xla_metadata or None
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether this is a jit that asks for no sharding, layout, placement or compiler option."""
+    params = eqn.params
+    return (
+        eqn.primitive.name == "jit"
+        and all(type(each).__name__ == "UnspecifiedValue" for each in params["in_shardings"])
+        and all(type(each).__name__ == "UnspecifiedValue" for each in params["out_shardings"])
+        and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+        and not any(placement(eqn))
+    )
+
+
+def is_plain_transfer(eqn: JaxprEqn) -> bool:
+    """Whether this is a device_put that names no device, which is how NumPy data may enter a trace."""
+    return eqn.primitive.name == "device_put" and all(each is None for each in eqn.params["devices"])

@@ -1,0 +1,52 @@
+"""`explain`."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fusion_rules import tracing
+from fusion_rules.definitions import Rule, RuleSet
+from fusion_rules.engine import Record
+from fusion_rules.equations import ANCHORS, CUSTOM_DERIVATIVES, name_of, nested_equations
+from fusion_rules.graph import Graph
+from fusion_rules.outline import Outline, is_counted
+from fusion_rules.report import Decision, Report
+from fusion_rules.rules import DEFAULT_RULES
+from fusion_rules.sources import label_of, source_of
+from fusion_rules.target import Target
+from fusion_rules.transform import Optimization, optimization_of
+
+
+def explain(
+    fn: Callable[..., Any], /, *args: Any, rules: Iterable[Rule] | None = None, **kwargs: Any
+) -> Report:
+    """What `optimize` does to `fn(*args, **kwargs)`, what it refuses to do, and why. Nothing is run.
+
+    >>> print(explain(preprocess, jax.ShapeDtypeStruct((8, 1080, 1920, 3), "uint8")))
+
+    Args:
+      fn: a function, or a result of `optimize`, whose settings then apply.
+      args, kwargs: its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+      rules: the rules to apply instead.
+    """
+    optimization = optimization_of(fn) or Optimization(fn, DEFAULT_RULES)
+    if rules is not None:
+        optimization = dataclasses.replace(optimization, rules=RuleSet(rules))
+    traced = tracing.trace(optimization.fn, args, kwargs, accepts_shapes=True)
+    graph = traced.read(optimization.network_flags)
+    ops_before, records = sum(map(is_counted, graph.all_nodes())), list(_unentered_calls(graph))
+    optimization.engine(traced, records).run(graph)
+    decisions = tuple(
+        Decision(rule, guard is None, reason, source_of(node), guard) for rule, node, guard, reason in records
+    )
+    ops = tuple(Outline(graph, records, Target(graph, traced.arrays)).ops)
+    return Report(ops_before, sum(op.is_counted for op in ops), decisions, ops)
+
+
+def _unentered_calls(graph: Graph) -> Iterator[Record]:
+    for node in graph.all_nodes():
+        if node.eqn.primitive.name in CUSTOM_DERIVATIVES and not node.post_ops:
+            names = map(name_of, nested_equations(node.params["call_jaxpr"].jaxpr))
+            if anchor := next((ANCHORS[name] for name in names if name in ANCHORS), None):
+                reason = f"{label_of(node)} has a custom derivative, so the {anchor} in it stays as it is"
+                yield Record("enter-call", node, "keeps-derivatives", reason)

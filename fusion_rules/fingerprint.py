@@ -1,0 +1,63 @@
+"""Compares jaxprs by what they compute, where JAX compares them by identity."""
+
+import hashlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+# These shape derivatives only, and are new objects in every trace.
+_DERIVATIVE_PARAMS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"})
+
+
+def fingerprint(program: ClosedJaxpr) -> Hashable:
+    """Equal for programs that give equal values from equal inputs and `consts`. Derivatives may differ.
+
+    It holds captured arrays by identity, so it is good only while `program` is alive.
+    """
+    return _Fingerprints().of_jaxpr(program.jaxpr)
+
+
+class _Fingerprints:
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}  # of distinct bodies, so that a repeated one appears once
+        self._seen: dict[int, int] = {}
+
+    def of_jaxpr(self, jaxpr: Jaxpr) -> Hashable:
+        self._number(jaxpr)
+        return tuple(self._numbers)
+
+    def _number(self, jaxpr: Jaxpr) -> int:
+        if id(jaxpr) not in self._seen:
+            self._seen[id(jaxpr)] = self._numbers.setdefault(self._equations(jaxpr), len(self._numbers))
+        return self._seen[id(jaxpr)]
+
+    def _equations(self, jaxpr: Jaxpr) -> Hashable:
+        places = {var: place for place, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        parts: list[Hashable] = [tuple(var.aval for var in places)]
+
+        def read(atom: Any) -> Hashable:
+            return (atom.aval, _of_array(atom.val)) if isinstance(atom, Literal) else places[atom]
+
+        for index, eqn in enumerate(jaxpr.eqns):
+            params = [(k, self._of_param(v)) for k, v in eqn.params.items() if k not in _DERIVATIVE_PARAMS]
+            parts.append((eqn.primitive, eqn.ctx, tuple(map(read, eqn.invars)), tuple(sorted(params))))
+            places.update((var, (index, result)) for result, var in enumerate(eqn.outvars))  # type: ignore[misc]
+        return (*parts, tuple(map(read, jaxpr.outvars)))
+
+    def _of_param(self, value: Any) -> Hashable:
+        if isinstance(value, ClosedJaxpr):
+            return self._number(value.jaxpr), tuple(map(_of_array, value.consts))
+        if isinstance(value, Jaxpr):
+            return self._number(value)
+        if isinstance(value, tuple | list):
+            return tuple(map(self._of_param, value))
+        return value if isinstance(value, Hashable) else id(value)
+
+
+def _of_array(value: Any) -> Hashable:
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex):
+        return id(value)  # a jax.Array never changes
+    array = np.asarray(value)
+    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()

@@ -1,0 +1,256 @@
+"""The program that rules look at: a jaxpr's equations as nodes, linked to their operands and consumers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import SourceInfo
+
+from fusion_rules import constants, equations
+from jaxops.fusion.post_ops import PostOps
+
+
+class Value:
+    """An array in the program. It has a type, and contents only if it is constant."""
+
+    def __init__(self, aval: Any, producer: Node | None = None, data: Any = None) -> None:
+        self.aval = aval
+        self.producer = producer
+        self.data = data  # the contents, where they are at hand
+        self.outer: Value | None = None  # for an input of a body, the constant that it always receives
+        self.users: dict[Node, None] = {}
+        self.is_output = False
+        self.is_constant = data is not None and constants.is_readable(data)
+        self.is_literal = False  # a number in the program's text, as opposed to an array that it closes over
+        self.is_activation = False
+        self.replaced_by: Value | None = None
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        """The contents, if they follow from literals and closed-over arrays alone."""
+        return constants.contents(self) if self.is_constant else None
+
+    @property
+    def only_user(self) -> Node | None:
+        """The one node that reads this value. Being an output counts as being read."""
+        return next(iter(self.users)) if len(self.users) == 1 and not self.is_output else None
+
+    def __repr__(self) -> str:
+        return f"{getattr(self.aval, 'dtype', 'token')}[{','.join(map(str, self.shape))}]"
+
+
+class Node:
+    """One equation."""
+
+    def __init__(self, graph: Graph, eqn: JaxprEqn, inputs: list[Value], source_info: SourceInfo) -> None:
+        self.graph, self.eqn, self.inputs, self.source_info = graph, eqn, inputs, source_info
+        self.name = equations.name_of(eqn)
+        self.is_pure = equations.is_pure(eqn)
+        self.outputs = [Value(var.aval, self) for var in eqn.outvars]
+        self.bodies: list[Graph] = []
+        self.group: Group | None = None
+        self.position: tuple[int, ...] = ()  # sorts in program order
+        self.notes: dict[str, Any] = {}  # where patterns share work during one visit
+        self.replaced_by: list[Node] | None = None  # empty once the node is removed
+        for value in inputs:
+            value.users[self] = None
+        is_constant = all(value.is_constant for value in inputs) and constants.can_compute(self)
+        for value in self.outputs:
+            value.is_constant = is_constant
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def is_call(self) -> bool:
+        """Whether the node holds a jaxpr, which was traced for its operands' types."""
+        return "jaxpr" in self.params or "call_jaxpr" in self.params
+
+    @cached_property
+    def post_ops(self) -> PostOps | None:
+        """This node as elementwise steps, if it is elementwise."""
+        return equations.as_post_ops(self.eqn) if self.is_pure else None
+
+    def rebind(self, *operands: Any, **changed_params: Any) -> Any:
+        """Applies this node's op to other operands."""
+        params = self.eqn.primitive.get_bind_params({**self.params, **changed_params})
+        results = self.eqn.primitive.bind(*operands, **params)
+        return results[0] if self.eqn.primitive.multiple_results and len(results) == 1 else results
+
+    def run(self, *operands: Any) -> Sequence[Any]:
+        """Binds the equation as JAX's own evaluator would."""
+        with self.context():
+            results = self.rebind(*operands)
+        return [results] if len(self.outputs) == 1 else results
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """The source line, name scope and settings under which the equation was traced."""
+        names = source_info_util.current_name_stack() + self.source_info.name_stack
+        with (
+            source_info_util.user_context(self.source_info.traceback, name_stack=names),
+            self.eqn.ctx.manager,
+        ):
+            yield
+
+    def mark_activations(self) -> None:
+        derived = self.name in equations.ANCHORS or any(value.is_activation for value in self.inputs)
+        for value in self.outputs:
+            value.is_activation = derived and not value.is_constant
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False)
+class Group:
+    """An anchor and the nodes fused into it. Only the last node's result is read from outside."""
+
+    anchor: Node
+    post_ops: list[Node] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    operands: set[Value] = field(default_factory=set)
+    step_count: int = 0
+
+    @property
+    def last(self) -> Node:
+        return self.post_ops[-1] if self.post_ops else self.anchor
+
+
+class Graph:
+    """A jaxpr with its nested jits spliced in. Loops and the like keep their bodies as further graphs."""
+
+    def __init__(self, parent: Graph | None = None, axis_sizes: dict[Any, int] | None = None) -> None:
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.is_changed = False
+        self.network_flags: set[str] = parent.network_flags if parent else set()
+        # The mesh axes that enclosing shard_maps have made manual.
+        self.axis_sizes: dict[Any, int] = {**(parent.axis_sizes if parent else {}), **(axis_sizes or {})}
+        self._outputs: list[Value] = []
+
+    @property
+    def outputs(self) -> list[Value]:
+        for index, value in enumerate(self._outputs):
+            while value.replaced_by:
+                value = self._outputs[index] = value.replaced_by
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, values: list[Value]) -> None:
+        self._outputs = values
+        for value in values:
+            value.is_output = True
+
+    def sweep(self) -> Iterator[Node]:
+        """Each node in program order, the nodes that replace one meanwhile included."""
+        pending = self.live_nodes()[::-1]
+        for position, node in enumerate(self.nodes):
+            node.position = (position,)
+        while pending:
+            node = pending.pop()
+            if node.replaced_by is None:
+                yield node
+                node.notes.clear()
+            pending.extend(reversed(node.replaced_by or ()))
+
+    def live_nodes(self) -> list[Node]:
+        pending, self.nodes = self.nodes[::-1], []
+        while pending:
+            node = pending.pop()
+            if node.replaced_by is None:
+                self.nodes.append(node)
+            else:
+                pending.extend(reversed(node.replaced_by))
+        return list(self.nodes)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes of this graph and of every body in it."""
+        for node in self.live_nodes():
+            yield node
+            for body in node.bodies:
+                yield from body.all_nodes()
+
+    def replace(self, old: Node, nodes: list[Node], results: Sequence[Value]) -> None:
+        """Puts `nodes` in the place of `old`, whose consumers then read `results`."""
+        for before, after in zip(old.outputs, results, strict=True):
+            for user in before.users:
+                user.inputs = [after if value is before else value for value in user.inputs]
+            after.users.update(before.users)
+            after.is_output |= before.is_output
+            before.users, before.is_output, before.replaced_by = {}, False, after
+        for index, node in enumerate(nodes):
+            node.position = (*old.position, index)
+            node.mark_activations()
+        old.replaced_by = nodes
+        self.prune([*nodes, *_detach(old)])
+        self.is_changed = True
+
+    def prune(self, nodes: Iterable[Node]) -> None:
+        """Removes those of `nodes` that nothing needs, and whatever only they needed."""
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            is_read = any(value.users or value.is_output for value in node.outputs)
+            if node.replaced_by is None and node.is_pure and not is_read:
+                node.replaced_by = []
+                pending.extend(_detach(node))
+
+    def evaluate(self, *args: Any) -> list[Any]:
+        return run_nodes(self.live_nodes(), dict(zip(self.inputs, args, strict=True)), self.outputs)
+
+    def trace(self, function: Any, avals: Sequence[Any]) -> Any:
+        """`jax.make_jaxpr`, with this graph's mesh axes in scope."""
+        return jax.make_jaxpr(function, axis_env=list(self.axis_sizes.items()))(*avals)
+
+
+def _detach(node: Node) -> list[Node]:
+    """Stops `node` from counting as a consumer, and returns the producers that it read."""
+    for value in node.inputs:
+        value.users.pop(node, None)
+    return [value.producer for value in node.inputs if value.producer]
+
+
+def run_nodes(nodes: Sequence[Node], arrays: dict[Value, Any], results: Sequence[Value]) -> list[Any]:
+    """Binds `nodes` in order. `arrays` holds the values that they read from elsewhere, and is consumed."""
+    last_reader = {value: node for node in nodes for value in node.inputs} | dict.fromkeys(results)
+
+    def read(value: Value) -> Any:
+        return arrays.get(value, value.data)
+
+    for node in nodes:
+        arrays.update(zip(node.outputs, node.run(*map(read, node.inputs)), strict=True))
+        for value in node.inputs:
+            if last_reader[value] is node:
+                arrays.pop(value, None)  # frees the memory in an eager run
+    return list(map(read, results))

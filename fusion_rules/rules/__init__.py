@@ -1,0 +1,11 @@
+"""The built-in rules, one file per family."""
+
+from fusion_rules.definitions import RuleSet
+from fusion_rules.rules import folding, fusion, image_resize, move_dequantize, reorders, resize_input
+
+DEFAULT_RULES = RuleSet(
+    rule
+    for family in (image_resize, reorders, folding, move_dequantize, resize_input, fusion)
+    for rule in family.RULES
+)
+NETWORK_FLAGS = (fusion.FSV32_NETWORK,)

@@ -1,0 +1,268 @@
+"""Folds scales, shifts and zero padding into the convolution or matmul beside them.
+
+Inference batch norm is a chain of per-channel shifts and scales, and any such chain is `y * g + b`.
+Since `conv(x, w) * g == conv(x, w * g)`, only a bias is left.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fusion_rules import views
+from fusion_rules.definitions import guard, rule
+from fusion_rules.graph import Node, Value
+from fusion_rules.patterns import Match, op, pattern
+from fusion_rules.rules.recognition import Affine, as_affine
+from fusion_rules.sources import label_of, mention
+from jaxops.casting import is_float
+
+_MAX_CHAIN = 24
+_MAX_SEARCH = 128
+# Weights that arrive at run time are scaled on every call. That is negligible if they are this few,
+_FEW_WEIGHTS = 4096
+# or if each takes part in this many outputs.
+_MANY_USES = 4096
+
+
+class Link(NamedTuple):
+    """A scale or shift. `axes` maps those along which its operand varies to the anchor's."""
+
+    node: Node
+    affine: Affine
+    axes: dict[int, int]
+
+
+def _weight_axes(anchor: Node) -> tuple[int, dict[int, int]]:
+    """Which operand is the weights, and their axis for each axis of the result that they determine."""
+    numbers = anchor.params["dimension_numbers"]
+    if anchor.name == "conv_general_dilated":
+        return 1, {numbers.out_spec[1]: numbers.rhs_spec[0]}
+    left, right = anchor.inputs
+    side = 0 if right.is_activation and not left.is_activation else 1
+    contracted, batch = numbers
+    free = [
+        [a for a in range(x.ndim) if a not in (*contracted[i], *batch[i])]
+        for i, x in enumerate(anchor.inputs)
+    ]
+    start = len(batch[side]) + side * len(free[0])
+    return side, dict(enumerate(batch[side])) | dict(enumerate(free[side], start))
+
+
+@pattern("conv_general_dilated", "dot_general")
+def scaled_anchor(anchor: Node) -> Iterator[Match]:
+    """Up to the first scale the chain takes any turn, so that guards can say what is wrong with it."""
+    side, weight_axes = _weight_axes(anchor)
+    nodes, links, activations = [anchor], [], []
+    value, origins = anchor.output, {axis: axis for axis in views.long_axes(anchor.output.shape)}
+    is_scaled, length = False, 0
+    while len(nodes) < _MAX_CHAIN and value.users and (value.only_user or not is_scaled):
+        node = value.only_user or max(value.users, key=lambda user: _preference(user, value))
+        if affine := as_affine(node, value):
+            link = Link(node, affine, {axis: origins[axis] for axis in affine.operand.axes})
+            is_per_channel = weight_axes.keys() >= set(link.axes.values())
+            is_full = affine.operand.source.size == value.size and affine.operand.source.is_activation
+            if is_full or (not is_per_channel and (is_scaled or not affine.scales)):
+                break
+            links.append(link)
+            is_scaled, length = is_scaled or affine.scales, len(nodes) + 1
+        elif (moved := views.moved_axes(node)) is not None and node.output.size == value.size:
+            origins = {moved[axis]: origin for axis, origin in origins.items()}
+        elif _is_activation(node, value) and not is_scaled:
+            activations.append(node)
+        else:
+            break
+        nodes.append(node)
+        value = node.output
+    if is_scaled and (not activations or any(link.affine.scales and link.axes for link in links)):
+        captures = {"anchor": anchor, "operands": anchor.inputs, "side": side, "weight_axes": weight_axes}
+        captures |= {"links": links, "activations": activations, "chain": nodes[1:length]}
+        yield Match(nodes[:length], captures | {"weights": anchor.inputs[side]})
+
+
+def _preference(user: Node, value: Value) -> tuple[bool, tuple[int, ...]]:
+    """Batch statistics are read first, and the normalisation itself comes last."""
+    return as_affine(user, value) is not None, user.position
+
+
+def _is_activation(node: Node, value: Value) -> bool:
+    is_unary = all(each is value or not each.ndim for each in node.inputs)
+    return (
+        bool(node.post_ops)
+        and is_unary
+        and (node.output.shape, node.output.dtype) == (value.shape, value.dtype)
+    )
+
+
+@guard
+def inference_statistics(anchor: Node, links: list[Link]) -> str | None:
+    for link in links:
+        pending = [link.affine.operand.source]
+        for value in pending:
+            node = value.producer
+            if node is anchor:
+                return f"{mention(link.node)} uses statistics of the batch itself, as in training mode"
+            if (
+                node
+                and value.is_activation
+                and node.position > anchor.position
+                and len(pending) < _MAX_SEARCH
+            ):
+                pending.extend(each for each in node.inputs if each not in pending)
+    return None
+
+
+@guard
+def no_activation_between(anchor: Node, activations: list[Node]) -> str | None:
+    if activations:
+        return f"{mention(activations[0])} lies between the {label_of(anchor)} and the scale"
+    return None
+
+
+@guard
+def per_channel(links: list[Link], weight_axes: dict[int, int]) -> str | None:
+    for link in links:
+        if others := sorted(set(link.axes.values()) - weight_axes.keys()):
+            return f"the operand of {mention(link.node)} varies along axes {others}, which are not channels"
+    return None
+
+
+@guard
+def float_weights(anchor: Node, weights: Value) -> str | None:
+    if weights.dtype != anchor.output.dtype or not is_float(weights.dtype) or weights.dtype.itemsize == 1:
+        return f"the weights are {weights.dtype}, which would round a {anchor.output.dtype} scale"
+    return None
+
+
+@guard
+def in_range(weights: Value, links: list[Link]) -> str | None:
+    """Scaled weights must not overflow or vanish where the scaled results did not."""
+    scales = [link.affine.constant for link in links if link.affine.scales]
+    if weights.dtype == np.float16 and (not weights.is_constant or any(each is None for each in scales)):
+        return (
+            "float16 weights or scales that arrive at run time could leave the type's range when multiplied"
+        )
+    least = most = 1.0
+    for scale in scales:
+        if scale is not None and scale.size:
+            factors = np.abs(scale.astype(np.float64))
+            least, most = least * np.min(factors, where=factors > 0, initial=1), most * factors.max()
+    if not np.isfinite(most):
+        return "a scale is infinite or NaN"
+    limits, contents = jnp.finfo(weights.dtype), weights.constant if weights.dtype == np.float16 else None
+    largest = 1.0 if contents is None else float(np.abs(contents).max(initial=0))
+    if max(most, most * largest) > float(limits.max) or min(least, least * largest) < 16 * float(limits.tiny):
+        return f"the scaled weights would leave the range of {weights.dtype}"
+    return None
+
+
+@guard
+def pays_off(anchor: Node, weights: Value, links: list[Link], weight_axes: dict[int, int]) -> str | None:
+    if weights.is_constant and all(
+        link.affine.operand.source.is_constant for link in links if link.affine.scales
+    ):
+        return None
+    uses = math.prod([length for axis, length in enumerate(anchor.output.shape) if axis not in weight_axes])
+    if _at_most(weights.size, _FEW_WEIGHTS) or _at_most(_MANY_USES, uses):
+        return None
+    return (
+        f"the {weights.size} weights or their scales arrive at run time, so folding them on every call "
+        "would cost more than it saves; close over them to fold once"
+    )
+
+
+def _at_most(small: Any, large: Any) -> bool:
+    return not any(map(jax.export.is_symbolic_dim, (small, large))) and small <= large
+
+
+@rule(
+    "fold-batch-norm",
+    scaled_anchor,
+    requires=[inference_statistics, no_activation_between, per_channel, float_weights, in_range, pays_off],
+    describe=lambda anchor, links: (
+        f"{', '.join(label_of(link.node) for link in links)} folded into the weights of {mention(anchor)}"
+    ),
+    keeps_derivatives=True,
+)
+def fold_batch_norm(
+    anchor: Node,
+    operands: list[Any],
+    side: int,
+    weight_axes: dict[int, int],
+    links: list[Link],
+    chain: list[Node],
+) -> jax.Array:
+    weights, rank = operands[side], anchor.output.ndim
+    wide = jnp.promote_types(weights.dtype, np.float32)
+    gain: Any = np.ones((), wide)
+    bias = None
+    for _, affine, axes in links:
+        operand = _placed(affine.operand.array().astype(wide), axes, rank)
+        if affine.scales:
+            gain = affine(gain, operand)
+        if bias is not None or not affine.scales:
+            bias = affine(np.zeros((), wide) if bias is None else bias, operand)
+    scaled = weights.astype(wide) * _placed(gain, weight_axes, weights.ndim)
+    result = anchor.rebind(
+        *(scaled.astype(weights.dtype) if i == side else x for i, x in enumerate(operands))
+    )
+    if bias is not None:
+        result = result + bias.astype(result.dtype)
+    linked = {link.node for link in links}
+    for node in chain:
+        result = result if node in linked else node.rebind(result)
+    return result
+
+
+def _placed(x: Any, axes: dict[int, int], rank: int) -> jax.Array:
+    """`x`, which is longer than 1 only along the keys of `axes`, with those axes moved to their values."""
+    order = sorted(range(x.ndim), key=lambda axis: axes.get(axis, -1))
+    lengths = {after: x.shape[before] for before, after in axes.items()}
+    if len(views.long_axes(x.shape)) > 1:
+        x = x.transpose(order)
+    return x.reshape([lengths.get(axis, 1) for axis in range(rank)])
+
+
+@guard
+def zero_fill(fill: Value) -> str | None:
+    if views.uniform_value(fill) != 0:
+        return "the padding is not a constant zero"
+    return None
+
+
+@guard
+def spatial_edges_only(pad: Node, conv: Node) -> str | None:
+    spatial = conv.params["dimension_numbers"].lhs_spec[2:]
+    for axis, (low, high, interior) in enumerate(pad.params["padding_config"]):
+        if axis not in spatial and (low, high, interior) != (0, 0, 0):
+            return f"axis {axis} is padded, and it is not a spatial axis"
+        if interior != 0:
+            return f"axis {axis} is padded between its elements"
+    amounts = [amount for pair in (*pad.params["padding_config"], *conv.params["padding"]) for amount in pair]
+    if not all(_at_most(0, amount) for amount in amounts) or 0 in pad.inputs[0].shape:
+        return "a padding is negative or symbolic, or the data is empty"
+    return None
+
+
+@rule(
+    "fold-pad",
+    op("conv_general_dilated", op("pad", "x", "fill", node="pad"), "weights", node="conv"),
+    requires=[zero_fill, spatial_edges_only],
+    describe=lambda pad: f"{mention(pad)} became the convolution's own padding",
+    keeps_derivatives=True,
+)
+def fold_pad(x: jax.Array, weights: jax.Array, pad: Node, conv: Node) -> jax.Array:
+    added = [pad.params["padding_config"][axis] for axis in conv.params["dimension_numbers"].lhs_spec[2:]]
+    padding = tuple(
+        (own[0] + int(more[0]) * dilation, own[1] + int(more[1]) * dilation)
+        for own, more, dilation in zip(
+            conv.params["padding"], added, conv.params["lhs_dilation"], strict=True
+        )
+    )
+    return conv.rebind(x, weights, padding=padding)
+
+
+RULES = (fold_pad, fold_batch_norm)

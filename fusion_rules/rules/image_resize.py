@@ -1,0 +1,145 @@
+"""Gives `jax.image.resize` the kernel of `jaxops.conventions.jax_resize`.
+
+The equation is a jit named `_resize`, whose parameters say nothing of the method. So each plausible call is
+traced afresh, and the rule applies only if one of them has the very same equations.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from fusion_rules.definitions import guard, rule
+from fusion_rules.equations import nested_equations
+from fusion_rules.fingerprint import fingerprint
+from fusion_rules.graph import Node, Value
+from fusion_rules.patterns import Match, pattern
+from jaxops.casting import is_float
+from jaxops.conventions import jax_resize
+
+_MAX_VMAPS = 3
+_MAX_SHAPES = 8
+
+
+class Call(NamedTuple):
+    """The equation is `jax.image.resize(x, shape, method, antialias).transpose(order)`.
+
+    Only vmap makes it transpose: that leaves a mapped axis wherever the last contraction put it.
+    """
+
+    shape: tuple[Any, ...]
+    method: str
+    antialias: bool
+    order: tuple[int, ...]
+
+
+_proofs: weakref.WeakKeyDictionary[Jaxpr, Call | None] = weakref.WeakKeyDictionary()
+
+
+@pattern("_resize")
+def image_resize(node: Node) -> Iterator[Match]:
+    body = node.params["jaxpr"].jaxpr
+    if body not in _proofs:
+        _proofs[body] = _prove(node) if len(node.inputs) == len(node.outputs) == 1 else None
+    yield Match([node], {"x": node.inputs[0], "node": node, "call": _proofs[body]})
+
+
+def _prove(node: Node) -> Call | None:
+    body = node.params["jaxpr"]
+    eqns = list(nested_equations(body.jaxpr))
+    dots = [eqn for eqn in eqns if eqn.primitive.name == "dot_general"]
+    precision = dots[0].params["precision"] if dots else jax.lax.Precision.HIGHEST
+    if precision == (jax.lax.Precision.HIGHEST,) * 2:
+        precision = precision[0]  # as the default is spelled, so that JAX finds the trace in its cache
+    shapes = (each for each in _shapes(node) if not dots or _resized_count(node, *each) == len(dots))
+    methods = _methods({eqn.primitive.name for eqn in eqns})
+    for (shape, mapped), (method, antialias) in itertools.product(
+        itertools.islice(shapes, _MAX_SHAPES), methods
+    ):
+        function: Any = functools.partial(
+            jax.image.resize,
+            shape=tuple(length for axis, length in enumerate(shape) if axis not in mapped),
+            method=method,
+            antialias=antialias,
+            precision=precision,
+        )
+        for depth, axis in reversed(list(enumerate(mapped))):
+            function = jax.vmap(function, axis - depth, axis - depth)
+        try:
+            with node.eqn.ctx.manager:
+                call, *moves = node.graph.trace(function, body.in_avals).jaxpr.eqns
+        except (TypeError, ValueError):  # This guess is no valid call.
+            continue
+        fresh = call.params.get("jaxpr")
+        is_same = fresh is body or (fresh and not fresh.consts and fingerprint(fresh) == fingerprint(body))
+        if is_same and all(eqn.primitive.name == "transpose" for eqn in moves):
+            order = np.arange(len(shape))
+            for eqn in moves:
+                order = order[list(eqn.params["permutation"])]
+            return Call(shape, method, antialias, tuple(np.argsort(order).tolist()))
+    return None
+
+
+def _methods(primitives: set[str]) -> Iterable[tuple[str, bool]]:
+    """Only those that could give these primitives, since a trace takes milliseconds."""
+    if "dot_general" not in primitives:
+        return [("nearest", True), ("linear", True)]
+    methods = (
+        ["lanczos3", "lanczos5"] if "sin" in primitives else ["linear", "cubic", "cubic-pytorch", "area"]
+    )
+    return list(itertools.product(methods, (True, False)))
+
+
+def _shapes(node: Node) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:
+    """Each result shape, in the input's order, and set of mapped axes that could give this equation."""
+    before, after = node.inputs[0].shape, node.output.shape
+    rank = len(before)
+    leading = [tuple(range(count)) for count in range(min(_MAX_VMAPS + 1, rank))]
+    for mapped in [*leading, *((axis,) for axis in range(1, rank))] if rank == len(after) else ():
+        for places in itertools.permutations(range(rank), len(mapped)):
+            if all(before[axis] == after[place] for axis, place in zip(mapped, places, strict=True)):
+                others = (length for place, length in enumerate(after) if place not in places)
+                yield tuple(before[axis] if axis in mapped else next(others) for axis in range(rank)), mapped
+
+
+def _resized_count(node: Node, shape: tuple[Any, ...], _: Any) -> int:
+    return sum(before != after for before, after in zip(node.inputs[0].shape, shape, strict=True))
+
+
+@guard
+def real_data(x: Value) -> str | None:
+    if x.dtype.kind not in "biu" and not (is_float(x.dtype) and x.dtype.itemsize > 1):
+        return f"the data is {x.dtype}, and the kernel takes booleans, integers and floats of 16 bits or more"
+    return "the array is empty" if 0 in x.shape else None
+
+
+@guard
+def proven(call: Call | None) -> str | None:
+    return None if call else "its equations are not those of a fresh trace of jax.image.resize, by any method"
+
+
+@guard
+def whole_resized_axes(x: Value, call: Call) -> str | None:
+    for axis, mesh_axes in enumerate(x.aval.sharding.spec):
+        if mesh_axes is not None and x.shape[axis] != call.shape[axis]:
+            return f"the resized axis {axis} is sharded over {mesh_axes!r}"
+    return None
+
+
+@rule(
+    "replace-image-resize",
+    image_resize,
+    requires=[real_data, proven, whole_resized_axes],
+    describe=lambda call: f"jax.image.resize with method={call.method!r} and antialias={call.antialias}",
+    keeps_derivatives=True,
+)
+def replace_image_resize(x: jax.Array, call: Call) -> jax.Array:
+    return jax.lax.transpose(jax_resize(x, call.shape, call.method, call.antialias), call.order)
+
+
+RULES = (replace_image_resize,)

@@ -1,0 +1,223 @@
+"""Turns `op(dequantize(q))` into `dequantize(op(q))`, after OpenVINO's low-precision transformations.
+
+Integers and constants carry no derivative, so none changes, except where a `fake_quantize` is split.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from fusion_rules import views
+from fusion_rules.definitions import Guard, Rule, Stage, rule
+from fusion_rules.graph import Node
+from fusion_rules.patterns import Match, Pattern
+from fusion_rules.rules import move_guards as guards
+from fusion_rules.rules import recognition
+from fusion_rules.rules.constant_moves import CONSTANT_MOVES
+from fusion_rules.rules.dequantization import Dequantization, as_dequantization
+from fusion_rules.rules.recognition import RELU, Bounds
+from fusion_rules.sources import label_of, mention
+from jaxops.casting import saturating_cast
+from jaxops.resizing.primitive import resize_p
+
+_CLAMPS = (
+    "relu",
+    "relu6",
+    "clip",
+    "clamp",
+    "max",
+    "min",
+    "jaxops.maximum",
+    "jaxops.minimum",
+    "jaxops.activation",
+)
+
+
+def _match(nodes: Sequence[Node], found: Sequence[Dequantization], **more: Any) -> Match:
+    node = nodes[-1]
+    captures = {
+        "node": node,
+        "others": node.inputs[1:],
+        "dequantizations": list(found),
+        "dequantization": found[0],
+    }
+    captures |= {"constants": [constant for each in found for constant in each.constants], "resize": node}
+    return Match([*(n for each in found for n in each.nodes), *nodes], captures | more)
+
+
+def _of_first_operand(node: Node) -> Iterator[Match]:
+    found = as_dequantization(node.inputs[0])
+    is_resize = node.name in ("resize", "fused_resize")
+    if (
+        found
+        and (is_resize or found.mask is None)
+        and (node.name != "broadcast_in_dim" or views.is_reshape(node))
+    ):
+        yield _match([node], [found])
+
+
+def _moves(
+    names: Sequence[str], *requires: Guard, find: Callable[[Node], Iterator[Match]] = _of_first_operand
+) -> Callable[[Callable[..., Any]], Rule]:
+    return rule(
+        "move-dequantize",
+        Pattern(frozenset(names), find),
+        requires=[guards.constant_parameters, *requires, guards.per_channel],
+        describe=lambda node, dequantization: (
+            f"{label_of(node)} runs on the {dequantization.integer_dtype} values "
+            f"of {mention(dequantization.nodes[-1])}"
+        ),
+        stage=Stage.QUANTIZE,
+        keeps_derivatives=lambda dequantizations: not any(each.is_fake for each in dequantizations),
+        duplicates=True,
+    )
+
+
+@_moves(
+    ["resize", "fused_resize"],
+    guards.nearest_only,
+    guards.constant_sizes,
+    guards.no_pads,
+    guards.no_align_corners,
+    guards.spatial_axes_in_v1,
+    guards.same_along_resized_axes,
+)
+def past_resize(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> Any:
+    resampling = node.params["resampling"]
+    picking = replace(resampling, dtype=dequantization.integer_dtype)
+    picked = resize_p.bind(dequantization.integers(), resampling=picking, backend=node.params["backend"])
+    result = saturating_cast(dequantization.applied_to(picked), resampling.dtype)
+    return jaxpr_as_fun(node.params["original"])(result, *others) if "original" in node.params else result
+
+
+@_moves(list(CONSTANT_MOVES), guards.constants_can_follow, guards.order_kept, guards.no_fill)
+def past_selection(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> list[jax.Array]:
+    """For ops that only choose and rearrange elements."""
+    changed = {"fill_value": None} if node.name == "gather" else {}
+    results = jax.tree.leaves(node.rebind(dequantization.integers(), *others, **changed))
+    return [
+        dequantization.with_constants(functools.partial(CONSTANT_MOVES[node.name], node, index)).applied_to(
+            result
+        )
+        for index, result in enumerate(results)
+    ]
+
+
+@_moves(["reduce_window_sum"], guards.same_within_windows, guards.no_counted_padding)
+def past_average_pool(dequantization: Dequantization, node: Node) -> jax.Array:
+    sums = node.rebind(dequantization.integers().astype(dequantization.scale.dtype))
+    count = math.prod(node.params["window_dimensions"])
+    return dequantization._replace(zero_point=dequantization.zero_point * count).applied_to(sums)
+
+
+def _of_clamp(is_relu: bool, node: Node) -> Iterator[Match]:
+    for data in node.inputs if recognition.is_plain(node) else ():
+        if (found := as_dequantization(data)) and found.mask is None:
+            nodes = recognition.with_other_bound(node, data)
+            bounds = recognition.clamp_bounds(nodes, data)
+            if bounds and (bounds == RELU) == is_relu and nodes[-1].output.dtype == data.dtype:
+                yield _match(nodes, [found], bounds=bounds)
+
+
+@_moves(_CLAMPS, guards.no_zero_point, guards.no_negative_scale, find=functools.partial(_of_clamp, True))
+def past_relu(dequantization: Dequantization) -> jax.Array:
+    return dequantization.applied_to(jnp.maximum(dequantization.integers(), 0))
+
+
+@_moves(_CLAMPS, guards.per_tensor, guards.bounds_survive, find=functools.partial(_of_clamp, False))
+def past_clamp(dequantization: Dequantization, bounds: Bounds) -> jax.Array:
+    limits = np.array(guards.quantized_bounds(dequantization, bounds), dequantization.scale.dtype)
+    values, integers = dequantization.integers(), np.iinfo(dequantization.integer_dtype)
+    whole = limits.clip(integers.min, integers.max).astype(values.dtype)
+    if np.array_equal(whole, [max(limits[0], integers.min), min(limits[1], integers.max)]):
+        limits = whole
+    return dequantization.applied_to(jnp.clip(values.astype(limits.dtype), *limits))
+
+
+def _of_prelu(node: Node) -> Iterator[Match]:
+    op = recognition.jaxops_op(node)
+    is_prelu = op is None or getattr(op.function, "kind", "leaky_relu") == "leaky_relu"
+    data, result = node.inputs[0], node.output
+    if is_prelu and recognition.is_plain(node) and (data.shape, data.dtype) == (result.shape, result.dtype):
+        yield from _of_first_operand(node)
+
+
+@_moves(
+    ["leaky_relu", "jaxops.prelu", "jaxops.activation"],
+    guards.no_zero_point,
+    guards.no_negative_scale,
+    guards.exact_in_float,
+    find=_of_prelu,
+)
+def past_prelu(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> jax.Array:
+    return dequantization.applied_to(
+        node.rebind(dequantization.integers().astype(dequantization.dtype), *others)
+    )
+
+
+def _of_concatenate(node: Node) -> Iterator[Match]:
+    found = [each for each in map(as_dequantization, node.inputs) if each and each.mask is None]
+    if found:
+        yield _match([node], found)
+
+
+@_moves(["concatenate"], guards.all_dequantized, guards.joinable, find=_of_concatenate)
+def past_concatenate(dequantizations: list[Dequantization], node: Node) -> jax.Array:
+    axis, parts = node.params["dimension"], [each.integers() for each in dequantizations]
+
+    def joined(constants: Sequence[np.ndarray]) -> np.ndarray:
+        if guards.are_shared(constants, axis):
+            return constants[0]
+        return np.concatenate(
+            [_spread(c, axis, part.shape[axis]) for c, part in zip(constants, parts, strict=True)], axis
+        )
+
+    scale, zero_point = map(joined, zip(*(each.constants for each in dequantizations), strict=True))
+    return dequantizations[0]._replace(scale=scale, zero_point=zero_point).applied_to(node.rebind(*parts))
+
+
+def _spread(constant: np.ndarray, axis: int, length: int) -> np.ndarray:
+    return np.broadcast_to(constant, (*constant.shape[:axis], length, *constant.shape[axis + 1 :]))
+
+
+@_moves(["pad"], guards.whole_fill, guards.one_padded_axis)
+def past_pad(dequantization: Dequantization, node: Node) -> jax.Array:
+    config, values = node.params["padding_config"], dequantization.integers()
+    fill = views.uniform_value(node.inputs[1]) if guards.padded_axes(node) else 0
+
+    def padded(constant: np.ndarray, filler: int, matters: bool) -> np.ndarray:
+        for axis, (low, _, interior) in enumerate(config):
+            if constant.shape[axis] > 1 or (matters and axis in guards.padded_axes(node)):
+                places = low + np.arange(values.shape[axis]) * (interior + 1)
+                kept = np.flatnonzero((places >= 0) & (places < node.output.shape[axis]))
+                old = np.moveaxis(_spread(constant, axis, values.shape[axis]), axis, 0)
+                new = np.full((node.output.shape[axis], *old.shape[1:]), filler, old.dtype)
+                new[places[kept]] = old[kept]
+                constant = np.moveaxis(new, 0, axis)
+        return constant
+
+    # The new elements get zero point 0 and scale 1, so that the integer fill stands for itself.
+    moved = dequantization._replace(
+        scale=padded(dequantization.scale, 1, fill != 0),
+        zero_point=padded(dequantization.zero_point, 0, dequantization.has_zero_point),
+    )
+    return moved.applied_to(node.rebind(values, np.asarray(fill, values.dtype)))
+
+
+RULES = (
+    past_resize,
+    past_selection,
+    past_average_pool,
+    past_relu,
+    past_clamp,
+    past_prelu,
+    past_concatenate,
+    past_pad,
+)

@@ -1,0 +1,238 @@
+"""The conditions under which a dequantization may move past an op."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fusion_rules import views
+from fusion_rules.definitions import guard
+from fusion_rules.graph import Node
+from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, pool, require_uniform
+from fusion_rules.rules.dequantization import Dequantization
+from fusion_rules.rules.recognition import Bounds
+from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, is_interpolate_v1
+
+
+def _why_not(move: Callable[[np.ndarray], Any], constants: Sequence[np.ndarray]) -> str | None:
+    try:
+        for constant in constants:
+            move(constant)
+    except CannotFollow as error:
+        return str(error)
+    return None
+
+
+def _varying_axes(constants: Sequence[np.ndarray]) -> list[int]:
+    return sorted({axis for constant in constants for axis in views.long_axes(constant.shape)})
+
+
+@guard
+def constant_parameters(constants: list[Any]) -> str | None:
+    if any(each is None for each in constants):
+        return "a scale, zero point or range is traced, and not a constant"
+    if not all(each.size and np.all(np.isfinite(each)) for each in constants):
+        return "a scale or zero point is empty, infinite or NaN"
+    return None
+
+
+@guard
+def per_channel(dequantizations: list[Dequantization]) -> str | None:
+    """Blocked data, and a channel shuffle on its way, spread the channels over several axes."""
+    for each in dequantizations:
+        axes = _varying_axes(each.constants)
+        if len(axes) > 1 and each.nodes[-1].name != "jaxops.dequantize":
+            return f"the constants vary along axes {axes}, and not only by channel"
+    return None
+
+
+@guard
+def per_tensor(constants: list[np.ndarray]) -> str | None:
+    axes = _varying_axes(constants)
+    return f"the constants vary along axis {axes[0]}, so one pair of bounds cannot serve" if axes else None
+
+
+@guard
+def nearest_only(resize: Node) -> str | None:
+    if resize.params["resampling"].accumulator is not None:
+        return "only nearest copies values; linear, cubic and the like would round their sums to integers"
+    return None
+
+
+@guard
+def constant_sizes(resize: Node) -> str | None:
+    return None if has_known_lengths(resize) else "a size is symbolic or zero"
+
+
+@guard
+def no_pads(resize: Node) -> str | None:
+    return "the resize pads with zeros, and the integer 0 need not stand for 0" if has_pads(resize) else None
+
+
+@guard
+def no_align_corners(resize: Node) -> str | None:
+    return "OpenVINO does not move a dequantization past align_corners" if aligns_corners(resize) else None
+
+
+@guard
+def spatial_axes_in_v1(resize: Node) -> str | None:
+    axes = sorted(each.axis for each in resize.params["resampling"].passes)
+    if is_interpolate_v1(resize) and axes[0] < 2:
+        return f"for Interpolate-1 the axes must exclude 0 and 1, and they are {axes}"
+    return None
+
+
+@guard
+def same_along_resized_axes(constants: list[np.ndarray], resize: Node) -> str | None:
+    axes = [each.axis for each in resize.params["resampling"].passes]
+    return _why_not(lambda constant: require_uniform(constant, axes, "resized"), constants)
+
+
+@guard
+def constants_can_follow(constants: list[np.ndarray], node: Node) -> str | None:
+    return _why_not(lambda constant: CONSTANT_MOVES[node.name](node, 0, constant), constants)
+
+
+@guard
+def no_negative_scale(dequantization: Dequantization) -> str | None:
+    return (
+        "a scale is negative, which reverses the order of values"
+        if np.any(dequantization.scale < 0)
+        else None
+    )
+
+
+@guard
+def order_kept(dequantization: Dequantization, node: Node) -> str | None:
+    return no_negative_scale.check(dequantization) if node.name.startswith("reduce_") else None
+
+
+@guard
+def no_fill(node: Node) -> str | None:
+    """Where an op finds no element, it gives a value that no integer stands for."""
+    params = node.params
+    if node.name == "gather" and params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        return 'an index out of bounds gives a fill value; pass mode="clip" if there is none'
+    if node.name.startswith("reduce_window"):
+        geometry = zip(params["padding"], params["window_dimensions"], params["window_dilation"], strict=True)
+        is_empty = any(max(pads) >= (size if gap == 1 else 1) for pads, size, gap in geometry)
+        if is_empty or max(params["base_dilation"], default=1) > 1 or 0 in node.inputs[0].shape:
+            return "a window may hold only padding, which gives an infinity"
+    return None
+
+
+@guard
+def same_within_windows(constants: list[np.ndarray], node: Node) -> str | None:
+    return _why_not(lambda constant: pool(node, 0, constant), constants)
+
+
+@guard
+def no_counted_padding(dequantization: Dequantization, node: Node) -> str | None:
+    params = node.params
+    is_padded = any(pad != 0 for pads in params["padding"] for pad in pads) or set(
+        params["base_dilation"]
+    ) - {1}
+    if is_padded and dequantization.has_zero_point:
+        return "the windows include zero padding, and the integer 0 does not stand for 0"
+    if math.prod(params["window_dimensions"]) * 256**dequantization.integer_dtype.itemsize > 2**24:
+        return "a window's sum of integers would not be exact in float32"
+    return None
+
+
+@guard
+def no_zero_point(dequantization: Dequantization) -> str | None:
+    return (
+        "there is a zero point, so the integers change sign elsewhere"
+        if dequantization.has_zero_point
+        else None
+    )
+
+
+@guard
+def exact_in_float(dequantization: Dequantization) -> str | None:
+    if dequantization.dtype.itemsize < 4:
+        return f"unscaled values could overflow {dequantization.dtype}, or lose digits in it"
+    return None
+
+
+def quantized_bounds(dequantization: Dequantization, bounds: Bounds) -> list[Any] | None:
+    """Ascending bounds for the integers, if they dequantize to just within `bounds`."""
+    scale, zero_point = (each.reshape(())[()] for each in dequantization.constants)
+    if scale == 0:
+        return None
+    limits = []
+    for bound, inward in ((bounds.low, 1), (bounds.high, -1)):
+        with np.errstate(over="ignore"):
+            limit = scale.dtype.type(bound / float(scale) + float(zero_point))
+            for _ in range(4):
+                if math.isfinite(bound) and inward * (float((limit - zero_point) * scale) - bound) < 0:
+                    limit = np.nextafter(limit, scale.dtype.type(inward * np.sign(scale) * np.inf))
+            if not math.isclose((limit - zero_point) * scale, bound, rel_tol=1e-4):
+                return None
+        limits.append(limit)
+    return sorted(limits)
+
+
+@guard
+def bounds_survive(dequantization: Dequantization, bounds: Bounds) -> str | None:
+    if quantized_bounds(dequantization, bounds) is None:
+        return f"the bounds {tuple(bounds)} would be lost in rounding beside this scale and zero point"
+    return None
+
+
+@guard
+def all_dequantized(dequantizations: list[Dequantization], node: Node) -> str | None:
+    if len(dequantizations) < len(node.inputs):
+        return f"only {len(dequantizations)} of the {len(node.inputs)} inputs are dequantized"
+    dtypes = sorted({str(each.integer_dtype) for each in dequantizations})
+    return f"the inputs come from different dtypes: {', '.join(dtypes)}" if len(dtypes) > 1 else None
+
+
+def are_shared(constants: Sequence[np.ndarray], axis: int) -> bool:
+    """Whether one constant serves every input of a concatenation."""
+    return constants[0].shape[axis] == 1 and all(np.array_equal(each, constants[0]) for each in constants)
+
+
+@guard
+def joinable(dequantizations: list[Dequantization], node: Node) -> str | None:
+    axis = node.params["dimension"]
+    for constants in zip(*(each.constants for each in dequantizations), strict=True):
+        others = [each for each in _varying_axes(constants) if each != axis]
+        if not are_shared(constants, axis) and (
+            others or jax.export.is_symbolic_dim(node.output.shape[axis])
+        ):
+            return f"the inputs' constants differ, and vary along axes {others} beside the joined axis {axis}"
+    return None
+
+
+def padded_axes(pad: Node) -> list[int]:
+    """The axes that gain elements, as opposed to being cropped."""
+    amounts = pad.params["padding_config"]
+    return [
+        axis
+        for axis, each in enumerate(amounts)
+        if any(not isinstance(n, int | np.integer) or n > 0 for n in each)
+    ]
+
+
+@guard
+def whole_fill(dequantization: Dequantization, node: Node) -> str | None:
+    fill, limits = views.uniform_value(node.inputs[1]), np.iinfo(dequantization.integer_dtype)
+    if padded_axes(node) and (fill is None or not (limits.min <= fill <= limits.max and fill == int(fill))):
+        return f"the pad value {'is traced' if fill is None else fill}, which {limits.dtype} cannot hold"
+    return None
+
+
+@guard
+def one_padded_axis(dequantization: Dequantization, node: Node) -> str | None:
+    axes, fill = padded_axes(node), views.uniform_value(node.inputs[1])
+    changing = [dequantization.scale] * (fill != 0) + [
+        dequantization.zero_point
+    ] * dequantization.has_zero_point
+    if not axes or not changing:
+        return None
+    if len({*axes, *_varying_axes(changing)}) > 1 or jax.export.is_symbolic_dim(node.output.shape[axes[0]]):
+        return f"the padding of axes {axes} needs constants of its own, which would vary along several axes"
+    return None

@@ -1,0 +1,49 @@
+"""What rules need to know about a resize, whichever convention it came from."""
+
+import numpy as np
+
+from fusion_rules.graph import Node
+from jaxops.conventions.openvino import Geometry
+from jaxops.conventions.tensorflow import tf_nearest
+from jaxops.resizing import sampling
+from jaxops.resizing.taps import Sampling
+
+
+def _samplings(resize: Node) -> list[Sampling]:
+    return [each.sampling for each in resize.params["resampling"].passes]
+
+
+def _geometries(resize: Node) -> list[Geometry]:
+    return [option for each in _samplings(resize) for option in each.options if isinstance(option, Geometry)]
+
+
+def is_interpolate_v1(resize: Node) -> bool:
+    return any(each.version == 1 for each in _geometries(resize))
+
+
+def has_known_lengths(resize: Node) -> bool:
+    """Whether the tap tables can be built now."""
+    lengths = [length for each in _samplings(resize) for length in (each.input_length, each.output_length)]
+    return all(isinstance(length, int) and length > 0 for length in lengths)
+
+
+def keeps_offsets(resize: Node) -> bool:
+    """Whether each output's weights are known to sum to one."""
+    if resize.params["resampling"].transposed or not has_known_lengths(resize):
+        return False
+    return all(
+        np.allclose(each.table().weights.sum(axis=1), 1, rtol=3e-7, atol=0) for each in _samplings(resize)
+    )
+
+
+def has_pads(resize: Node) -> bool:
+    """Other conventions show their padding only in the tables, as outputs that read nothing."""
+    return any(each.pad_begin or each.pad_end for each in _geometries(resize)) or not keeps_offsets(resize)
+
+
+def aligns_corners(resize: Node) -> bool:
+    """For a nearest resize."""
+    return any(each.transform == "align_corners" for each in _geometries(resize)) or any(
+        "align_corners" in each.options or (each.build in (sampling.nearest, tf_nearest) and each.options[0])
+        for each in _samplings(resize)
+    )

@@ -1,0 +1,85 @@
+"""Traces a function of any pytrees. Arrays are traced, and every other leaf passes through."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from fusion_rules.graph import Graph, Value
+from fusion_rules.reading import read_program
+from layouts import jax_compat
+
+
+@dataclass(frozen=True)
+class Traced:
+    """One call of a function. The arrays that it closed over are the first inputs of `program`."""
+
+    program: ClosedJaxpr
+    arrays: list[Any]
+    is_fixed: list[bool]  # which arrays, if concrete, are the same every time that this trace runs
+    rebuild: Callable[[Sequence[Any]], Any]  # the function's result, from the program's
+
+    def read(self, network_flags: Sequence[str]) -> Graph:
+        inputs = [
+            Value(aval, data=array if is_fixed else None)
+            for aval, array, is_fixed in zip(self.program.in_avals, self.arrays, self.is_fixed, strict=True)
+        ]
+        graph = Graph()
+        graph.network_flags.update(network_flags)
+        return read_program(self.program, inputs, graph)
+
+    def without(self, indices: Sequence[int]) -> "Traced":
+        """The same call, with None for these arrays."""
+        dropped = set(indices)
+        return replace(self, arrays=[None if i in dropped else array for i, array in enumerate(self.arrays)])
+
+
+def trace(fn: Callable[..., Any], args: Any, kwargs: Any, *, accepts_shapes: bool = False) -> Traced:
+    def is_input(leaf: Any) -> bool:
+        return _is_array(leaf) or (accepts_shapes and isinstance(leaf, jax.ShapeDtypeStruct))
+
+    arrays, rebuild_arguments = _partition((args, kwargs), is_input)
+    rebuilders = []
+
+    def _call_traced(*tracers: Any) -> list[Any]:
+        traced_args, traced_kwargs = rebuild_arguments(tracers)
+        results, rebuild = _partition(fn(*traced_args, **traced_kwargs), lambda x: isinstance(x, jax.Array))
+        rebuilders.append(rebuild)
+        return results
+
+    closed = jax.make_jaxpr(_call_traced)(*arrays)
+    # A concrete argument beside traced ones is a weight that the enclosing jit closes over.
+    is_staged = any(isinstance(each, jax_compat.Tracer) for each in arrays) and jax_compat.is_staging()
+    return Traced(
+        jax_compat.as_closed(jax_compat.with_constants_as_inputs(closed)),
+        [*closed.consts, *arrays],
+        [True] * len(closed.consts) + [is_staged] * len(arrays),
+        rebuilders.pop(),
+    )
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.isnative and (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, np.number))
+    return isinstance(leaf, jax.Array)
+
+
+def _partition(
+    tree: Any, is_chosen: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The chosen leaves, and a function that puts others in their place."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(tree)
+    others = {index: leaf for index, leaf in enumerate(leaves) if not is_chosen(leaf)}
+
+    def rebuild(chosen: Sequence[Any]) -> Any:
+        supply = iter(chosen)
+        return structure.unflatten(
+            others[i] if i in others else next(supply) for i in range(structure.num_leaves)
+        )
+
+    return [leaf for index, leaf in enumerate(leaves) if index not in others], rebuild

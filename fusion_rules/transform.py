@@ -1,0 +1,158 @@
+"""`optimize`."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+import jax
+from absl import logging
+from jax.custom_derivatives import SymbolicZero
+
+import jaxops
+from fusion_rules import tracing
+from fusion_rules.definitions import Rule, RuleSet
+from fusion_rules.eager import run_eagerly
+from fusion_rules.emission import finish
+from fusion_rules.engine import Engine, Record
+from fusion_rules.graph import Graph
+from fusion_rules.rules import DEFAULT_RULES, NETWORK_FLAGS
+from fusion_rules.tracing import Traced
+from jaxops import arguments
+from jaxops.backends import current_backend
+from layouts import jax_compat
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+# The effects that JAX allows inside a custom derivative.
+_HARMLESS_EFFECTS = frozenset({"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"})
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """A function and the settings of the pass."""
+
+    fn: Callable[..., Any]
+    rules: RuleSet
+    network_flags: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(
+                f"fn must be callable, got {type(self.fn).__name__}; pass the function, not its result"
+            )
+
+    def engine(self, traced: Traced, records: list[Record] | None = None) -> Engine:
+        has_effects = any(type(each).__name__ not in _HARMLESS_EFFECTS for each in traced.program.effects)
+        reason = "the function has side effects, so its derivatives cannot come from a second copy of it"
+        return Engine(self.rules, reason if has_effects else None, records)
+
+    def rewritten(self, traced: Traced, engine: Engine) -> Callable[..., Sequence[Any]]:
+        """The program as a function of `traced.arrays`."""
+        graph: Graph = traced.read(self.network_flags)
+        engine.run(graph)
+        finish(graph)
+        if graph.is_changed:
+            return graph.evaluate
+        return functools.partial(jax_compat.eval_jaxpr, traced.program.jaxpr, ())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            traced = tracing.trace(self.fn, args, kwargs)
+        except _NEEDS_VALUES:
+            traced = None
+        if traced is None:
+            result = self.fn(*args, **kwargs)  # Under jit this raises the same error, with a plain traceback.
+            logging.log_first_n(logging.WARNING, "%r reads array values, so it ran unoptimized.", 1, self.fn)
+            return result
+        engine = self.engine(traced)
+        run = self.rewritten(traced, engine)
+        if not jax_compat.is_staging() and all(map(_is_concrete, traced.arrays)):
+            return traced.rebuild(run_eagerly(jax.make_jaxpr(run)(*traced.arrays), traced.arrays))
+        if engine.changed_derivatives:
+            run = self._with_original_derivatives(run, traced)
+        return traced.rebuild(run(*traced.arrays))
+
+    def _with_original_derivatives(self, run: Callable[..., Any], traced: Traced) -> Callable[..., Any]:
+        backend = current_backend()
+        chosen = [index for index, array in enumerate(traced.arrays) if not _is_concrete(array)]
+        # JAX may call the rule after the enclosing trace has ended, so it must not hold that trace's values.
+        known = traced.without(chosen)
+
+        @jax.custom_jvp
+        def optimized(*arrays: Any) -> list[Any]:
+            return list(run(*_with(known.arrays, chosen, arrays)))
+
+        @functools.partial(optimized.defjvp, symbolic_zeros=True)
+        def derivative(primals: Any, tangents: Any) -> Any:
+            with jaxops.backend(backend):
+                exact = self.rewritten(known, Engine(self.rules, "derivatives are being taken"))
+            arrays = _with(known.arrays, chosen, primals)
+            moving = {i: t for i, t in zip(chosen, tangents, strict=True) if not isinstance(t, SymbolicZero)}
+
+            def function(*moved: Any) -> list[Any]:
+                return list(exact(*_with(arrays, moving, moved)))
+
+            return jax.jvp(function, [arrays[index] for index in moving], list(moving.values()))
+
+        return lambda *arrays: optimized(*(arrays[index] for index in chosen))
+
+
+def _is_concrete(array: Any) -> bool:
+    return not isinstance(array, jax_compat.Tracer)
+
+
+def _with(arrays: Sequence[Any], indices: Iterable[int], replacements: Sequence[Any]) -> list[Any]:
+    replaced = dict(zip(indices, replacements, strict=True))
+    return [replaced.get(index, array) for index, array in enumerate(arrays)]
+
+
+@overload
+def optimize(
+    fn: Function, *, rules: Iterable[Rule] = ..., network_flags: Iterable[str] = ...
+) -> Function: ...
+@overload
+def optimize(
+    *, rules: Iterable[Rule] = ..., network_flags: Iterable[str] = ...
+) -> Callable[[Function], Function]: ...
+def optimize(
+    fn: Any = ..., *, rules: Iterable[Rule] = DEFAULT_RULES, network_flags: Iterable[str] = ()
+) -> Any:
+    """`fn` with its ops fused and folded. It keeps its pytrees, shapes, dtypes, effects and derivatives.
+
+    >>> fast = jax.jit(optimize(preprocess))
+
+    Args:
+      fn: a function that `jax.jit` could trace. Array arguments are traced; other leaves pass through.
+        Without it, `optimize` returns a decorator.
+      rules: the rules in order of priority, such as `DEFAULT_RULES.without("fold-pad")`.
+      network_flags: facts about the whole network that guards read: "fs_b_yx_fsv32_network".
+    """
+    rules = RuleSet(rules)
+    listed = [network_flags] if isinstance(network_flags, str) else network_flags
+    flags = tuple(arguments.choice("network_flags", each, NETWORK_FLAGS) for each in listed)
+    if fn is ...:
+        return functools.partial(optimize, rules=rules, network_flags=flags)
+    optimization = Optimization(fn, rules, flags)
+
+    # The attributes of a module object are its weights, which have no place on a function.
+    @functools.wraps(fn, updated=())
+    def optimized(*args: Any, **kwargs: Any) -> Any:
+        return optimization(*args, **kwargs)
+
+    # With the function's identity, since decorators around it copy its attributes.
+    vars(optimized)["_optimization"] = (weakref.ref(optimized), optimization)
+    return optimized
+
+
+def optimization_of(fn: Callable[..., Any]) -> Optimization | None:
+    """What `optimize` was given, if `fn` is its result."""
+    owner, optimization = getattr(fn, "_optimization", (None, None))
+    return optimization if owner and owner() is fn else None

@@ -1,0 +1,71 @@
+"""Looks through the reshapes and broadcasts by which an operand reaches an op."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusion_rules.graph import Node, Value
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether `node` only renumbers elements, which costs nothing."""
+    if node.name == "broadcast_in_dim":
+        return node.inputs[0].size == node.output.size
+    return node.name == "squeeze" or (node.name == "reshape" and node.params["dimensions"] is None)
+
+
+def long_axes(shape: tuple[Any, ...]) -> list[int]:
+    return [axis for axis, length in enumerate(shape) if length != 1]
+
+
+def moved_axes(node: Node) -> dict[int, int] | None:
+    """Where each axis longer than 1 goes, if `node` only transposes, broadcasts or changes unit axes."""
+    if not node.inputs or len(node.outputs) != 1:
+        return None
+    before, after = node.inputs[0].shape, node.output.shape
+    if node.name == "transpose":
+        return {axis: list(node.params["permutation"]).index(axis) for axis in long_axes(before)}
+    if node.name == "broadcast_in_dim":
+        return {axis: int(node.params["broadcast_dimensions"][axis]) for axis in long_axes(before)}
+    if is_reshape(node) and [before[a] for a in long_axes(before)] == [after[a] for a in long_axes(after)]:
+        return dict(zip(long_axes(before), long_axes(after), strict=True))
+    return None
+
+
+class Operand(NamedTuple):
+    """A value before it was broadcast. Reshaped to `shape`, it broadcasts as the operand did."""
+
+    source: Value
+    shape: tuple[Any, ...]
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes along which the operand can vary."""
+        return long_axes(self.shape)
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        contents = self.source.constant
+        return None if contents is None else contents.reshape(self.shape)
+
+    def array(self) -> Any:
+        """In a replacement, where `source` is an array, the operand itself."""
+        source: Any = self.source
+        return source.reshape(self.shape if self.axes else ())
+
+
+def unbroadcast(value: Value, rank: int) -> Operand:
+    """`value` as an operand of an elementwise op of this rank."""
+    axes = {axis: axis + rank - value.ndim for axis in long_axes(value.shape)}
+    while (node := value.producer) and node.name != "transpose" and (moved := moved_axes(node)) is not None:
+        value, axes = node.inputs[0], {before: axes[after] for before, after in moved.items()}
+    lengths = {final: value.shape[axis] for axis, final in axes.items()}
+    return Operand(value, tuple(lengths.get(axis, 1) for axis in range(rank)))
+
+
+def uniform_value(value: Value) -> Any:
+    """The one number that fills a constant value, or None."""
+    contents = unbroadcast(value, value.ndim).constant
+    if contents is None or not contents.size or np.any(contents != contents.flat[0]):
+        return None
+    return contents.flat[0].item()
