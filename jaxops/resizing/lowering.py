@@ -50,8 +50,8 @@ def lower_resize(
     ctx: LoweringContext, *args: Any, resampling: Resampling, post_ops: PostOps | None = None, **_: Any
 ) -> Any:
     def plain(x: jax.Array, *operands: jax.Array) -> jax.Array:
-        # Wide sums and run-time tables need 64 bits whatever the user's setting.
-        with jax.enable_x64(True):
+        # The user's settings are for the user's code. Wide sums and run-time tables need 64 bits.
+        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             resized = definition.resample(x, resampling)
             return post_ops(resized, *operands) if post_ops else resized
 

@@ -26,7 +26,9 @@ class _Grid(NamedTuple):
 def _grid(input_length: Length, output_length: Length, align_corners: bool) -> _Grid:
     outputs = array_module(input_length, output_length).arange(output_length)
     if not align_corners:
-        return _Grid((2 * outputs + 1) * input_length - output_length, 2 * output_length, 2 * input_length)
+        centres = (2 * outputs + 1) * input_length - output_length
+        # JAX divides by a symbolic length only if it can prove that it is not zero.
+        return _Grid(centres, 2 * max_dim(output_length, 1), 2 * input_length)
     gaps = max_dim(output_length - 1, 1)
     # A single output sits on the first input and covers nothing else.
     output_pitch = max_dim(2 * (input_length - 1) * ((output_length - 1) // gaps), 2)

@@ -14,7 +14,7 @@ from jaxops.kernels.ir.function import Function, Module
 
 
 class Permute(NamedTuple):
-    """An instruction that picks `unit`-byte lanes, by a vector of indices, from registers of `width` bytes."""
+    """Picks `unit`-byte lanes from registers of `width` bytes, by a vector of indices."""
 
     unit: int
     width: int

@@ -61,7 +61,7 @@ class PermuteRows(Stage):
     @property
     def reach(self) -> int:
         window = self._window
-        last_load = (self.table.taps - 1) // window.taps * window.taps * self.grid.channels
+        last_load = (self.table.taps - window.taps) * self.grid.channels
         return last_load + window.registers * self._register_lanes if window.registers else 0
 
     def cycles(self, source: Extents, result: Extents) -> float:
@@ -115,11 +115,13 @@ class PermuteRows(Stage):
         window, dtype, channels = self._window, self.problem.work_dtype, self.grid.channels
         if not window.registers:
             return convert((start + tap * channels).gather(indices[i] for i in range(window.lanes)), dtype)
-        width, within = self._register_lanes, tap % window.taps if isinstance(tap, int) else 0
-        if within == 0:
-            parts = (start + (tap * channels + part * width) for part in range(window.registers))
+        width, first_tap = self._register_lanes, tap
+        if window.taps > 1:
+            first_tap = min(tap - tap % window.taps, self.table.taps - window.taps)
+        if window.taps == 1 or tap % window.taps == 0:
+            parts = (start + (first_tap * channels + part * width) for part in range(window.registers))
             loaded[start] = [convert(part.load(width), dtype) for part in parts]
-        picks = indices.load(width) + within * channels
+        picks = indices.load(width) + ((tap - first_tap) * channels if window.taps > 1 else 0)
         return permute(self.target.permute(dtype), loaded[start], picks).head(window.lanes)
 
     @property

@@ -125,11 +125,14 @@ def _ever_smaller_tiles(plan: Plan) -> Iterator[Plan]:
     while _duration(plan) < 1.3 * best:
         yield plan
         best = min(best, _duration(plan))
-        tiles = (_halved(plan, axis) for axis in range(len(plan.tile)))
-        smaller = [Plan(plan.stages, tile) for tile in tiles if tile != plan.tile]
-        if not smaller:
+        if not (smaller := smaller_tiles(plan)):
             return
         plan = min(smaller, key=_duration)
+
+
+def smaller_tiles(plan: Plan) -> list[Plan]:
+    tiles = (_halved(plan, axis) for axis in range(len(plan.tile)))
+    return [Plan(plan.stages, tile) for tile in tiles if tile != plan.tile]
 
 
 def _halved(plan: Plan, axis: int) -> Extents:
