@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from jaxops.casting import is_float
+from jaxops.casting import is_float, is_integer
 from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels.ir.values import F32, F64, unsigned
 from jaxops.resizing.resampling import Resampling, TabledPass
@@ -79,12 +80,10 @@ class Problem:
         return any(each.rounding for each in self.passes)
 
     @cached_property
-    def stays_in_range(self) -> bool:
-        """Whether every result is an average of 8-bit samples, which needs no clamping."""
-        if self.dtype != self.input_dtype or self.dtype.itemsize > 1 or self.is_ordered:
-            return False
-        weights = [each.table.weights for each in self.passes]
-        return all(each.min() >= 0 and each.sum(axis=1).max() < 1 + 1e-6 for each in weights)
+    def is_bounded(self) -> bool:
+        """Whether every sum is known to be finite and to fit in 32 bits."""
+        gain = math.prod(abs(each.table.weights).sum(axis=1).max() for each in self.passes)
+        return is_integer(self.input_dtype) and gain * 256**self.input_dtype.itemsize < 2**30
 
     def _operand_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """An operand varies along all of the inner axes or along none."""

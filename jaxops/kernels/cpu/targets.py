@@ -20,6 +20,9 @@ class Permute(NamedTuple):
     width: int
     intrinsics: tuple[str, ...]  # for one source register, for two, ...
 
+    def lanes(self, dtype: np.dtype) -> int:
+        return self.width // dtype.itemsize
+
 
 @dataclass(frozen=True)
 class Target:

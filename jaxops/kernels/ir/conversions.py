@@ -19,9 +19,6 @@ from jaxops.kernels.ir.values import (
 )
 from jaxops.resizing.resampling import Rounding
 
-# Adding this to a small float32 rounds it to even, and leaves that integer in the low bits.
-_ROUNDING_OFFSET = 1.5 * 2**23
-
 
 def convert(x: Value, dtype: np.dtype) -> Value:
     """As `lax.convert_element_type`: floats truncate and saturate, and integers wrap."""
@@ -43,16 +40,17 @@ def convert(x: Value, dtype: np.dtype) -> Value:
     return x.cast("sitofp" if x.dtype.kind == "i" else "uitofp", dtype)
 
 
-def saturating_cast(x: Value, dtype: np.dtype, *, in_range: bool = False) -> Value:
-    """As `casting.saturating_cast`. `in_range` promises that no value needs clamping."""
+def saturating_cast(x: Value, dtype: np.dtype, *, bounded: bool = False) -> Value:
+    """As `casting.saturating_cast`. `bounded` promises finite values that fit in 32 bits."""
     if dtype.kind not in "iu" or x.dtype in (dtype, BOOL):
         return convert(x, dtype)
     x = _widen(x) if x.dtype in (F16, BF16) else x
-    if x.dtype == F32 and dtype.itemsize < 4:
-        return ((x if in_range else _clamp(x, dtype)) + _ROUNDING_OFFSET).view(I32).resized(dtype)
+    if x.dtype.kind == "f" and not bounded:
+        return _truncate(intrinsic("rint", x), dtype)
     if x.dtype.kind == "f":
-        return _truncate(intrinsic("roundeven", x), dtype)
-    return (x if in_range else _clamp(x, dtype)).resized(dtype)
+        x = intrinsic("rint", x).cast("fptosi", I32)
+    # Processors have one instruction that clamps and narrows integers.
+    return _clamp(x, dtype).resized(dtype)
 
 
 def round_sums(sums: Value, rounding: Rounding) -> Value:

@@ -6,6 +6,7 @@ import math
 import operator
 from dataclasses import dataclass
 
+from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, ceil_div, rows
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
@@ -24,9 +25,18 @@ class BlendRows(Stage):
     def taps(self) -> int:
         return math.prod(table.taps for axis in self.axes if (table := self.grid.axes[axis].table))
 
+    def store_lanes(self, result: Extents) -> int:
+        return self._step(result[-1] * self.grid.channels)[0]
+
     def cycles(self, source: Extents, result: Extents) -> float:
-        _, row_cycles = self._step(result[-1] * self.grid.channels)
-        return math.prod(result[:-1]) * (row_cycles + 2 + self.taps)
+        width = result[-1] * self.grid.channels
+        row_bytes = width * self.source_dtype.itemsize
+        # The next row shares most of this one's taps, if they are still in the first cache by then.
+        between = math.prod(result[min(self.axes, default=0) + 1 : -1])
+        missed = costs.share_beyond((self.taps + 1) * row_bytes * between, costs.FIRST_CACHE)
+        rereads = max(self.taps * math.prod(result[:-1]) - math.prod(source[:-1]), 0) * row_bytes
+        row_cycles = self._step(width)[1] + costs.ROW + costs.ROW_TAP * self.taps
+        return math.prod(result[:-1]) * row_cycles + rereads / costs.CACHE_LINE * missed * costs.REREAD
 
     def emit(self, job: StageJob) -> None:
         code, channels, span = job.writer.code, self.grid.channels, job.box[-1]
@@ -70,10 +80,11 @@ class BlendRows(Stage):
 
     def _step(self, width: int) -> tuple[int, float]:
         """How many columns to take at a time, and the cycles that a row then needs."""
-        register_cycles = 0.5 + self.taps * (0.6 + self.conversion_cycles)
+        register_cycles = costs.STORE + self.taps * (costs.BLEND_TAP + self.widening_cycles)
 
         def cycles(lanes: int) -> float:
-            return ceil_div(width, lanes) * (ceil_div(lanes, self.lanes) * register_cycles + 0.3 * self.taps)
+            step = ceil_div(lanes, self.lanes) * register_cycles + costs.TAP_LOOP * self.taps
+            return ceil_div(width, lanes) * step
 
         widest = min(width, _REGISTERS_PER_STEP * self.lanes).bit_length()
         lanes = min((1 << bits for bits in range(max(widest - 3, 0), widest)), key=cycles)

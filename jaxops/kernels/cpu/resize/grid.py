@@ -27,6 +27,7 @@ class Axis:
     output_length: int
     table: TapTable | None = None
     rounding: Rounding | None = None
+    used_inputs: np.ndarray | None = None  # if set, the table's indices count only these
     _windows: dict[int, tuple[np.ndarray, int]] = field(default_factory=dict, repr=False)
 
     def tile_starts(self, size: int) -> np.ndarray:
@@ -41,7 +42,7 @@ class Axis:
             low, high = np.minimum.reduceat(first, starts), np.maximum.reduceat(first, starts)
             low[-1], high[-1] = first[-size:].min(), first[-size:].max()
             count = int((high - low).max()) + self.table.taps
-            self._windows[size] = np.minimum(low, self.input_length - count), count
+            self._windows[size] = np.minimum(low, self.table.input_length - count), count
         return self._windows[size]
 
     def inputs_for(self, size: int) -> int:
@@ -92,4 +93,14 @@ def grids(problem: Problem) -> list[Grid]:
 
 def _grid(axes: list[Axis], channels: int) -> Grid:
     leading = [Axis((), 1, 1)] if len(axes) == 1 else []
-    return Grid((*leading, *axes), channels)
+    return Grid((*leading, *map(_without_unused_inputs, axes[:-1]), axes[-1]), channels)
+
+
+def _without_unused_inputs(axis: Axis) -> Axis:
+    """Shrinking without antialiasing skips rows, which no stage should then work on."""
+    table = axis.table
+    if table is None or table.weights.size >= table.input_length:
+        return axis
+    used = np.unique(table.indices)
+    renumbered = TapTable(len(used), np.searchsorted(used, table.first), table.weights)
+    return Axis(axis.members, axis.input_length, axis.output_length, renumbered, axis.rounding, used)

@@ -24,15 +24,14 @@ def resize_kernel(problem: Problem, target: Target) -> Kernel:
 
 
 def write_kernel(plan: Plan) -> Kernel:
-    stages, grid, problem = plan.stages, plan.grid, plan.stages[0].problem
+    stages, problem = plan.stages, plan.stages[0].problem
     *offsets, scratch_bytes = itertools.accumulate(plan.scratch_parts, initial=0)
     result_bytes = math.prod(problem.output_shape) * problem.post_ops.dtype.itemsize
     cycles = plan.cycles + result_bytes / 64 * len(problem.post_ops.steps)
     schedule = Schedule.of(math.prod(plan.tiles), cycles, scratch_bytes, result_bytes)
     writer = KernelWriter(stages[0].target, schedule)
     store_result = _result_store(writer, plan)
-    input_lengths = [axis.input_length for axis in grid.axes]
-    input_view = _dense_view(writer, writer.input(0, stages[0].source_dtype), input_lengths, grid.channels)
+    input_view = _input_view(writer, plan)
 
     for task in writer.code.range(writer.first_task, writer.stop_task):
         inputs, outputs = _locate_tile(writer, plan, task)
@@ -84,6 +83,15 @@ def _dense_view(writer: KernelWriter, origin: Pointer, lengths: Sequence[int], c
     return View(origin, list(map(writer.constants.integer, strides)))
 
 
+def _input_view(writer: KernelWriter, plan: Plan) -> View:
+    axes, origin = plan.grid.axes, writer.input(0, plan.stages[0].source_dtype)
+    view = _dense_view(writer, origin, [axis.input_length for axis in axes], plan.grid.channels)
+    skipping = {number: axis.used_inputs for number, axis in enumerate(axes) if axis.used_inputs is not None}
+    return view._replace(
+        positions={number: writer.constants.array(used) for number, used in skipping.items()}
+    )
+
+
 def _scratch_view(writer: KernelWriter, plan: Plan, reader: int, memory: Pointer, box: list[Span]) -> View:
     lengths = [*plan.boxes[reader][:-1], plan.row_stride(reader)]
     view = _dense_view(writer, memory.to(plan.stages[reader].source_dtype), lengths, 1)
@@ -100,7 +108,7 @@ def _rounding(stage: Stage, store: Store) -> Store:
 
 def _scratch_store(view: View) -> Store:
     def store(row: Sequence[Index], column: Index, vector: Value) -> None:
-        (view.row(row) + column).store(saturating_cast(vector, view.origin.dtype, in_range=True))
+        (view.row(row) + column).store(saturating_cast(vector, view.origin.dtype, bounded=True))
 
     return store
 
@@ -114,7 +122,7 @@ def _result_store(writer: KernelWriter, plan: Plan) -> Store:
     def store(row: Sequence[Index], column: Index, vector: Value) -> None:
         if problem.copies:
             vector = vector.differs(0) if problem.input_dtype == BOOL else vector.view(problem.input_dtype)
-        resized = saturating_cast(vector, problem.dtype, in_range=problem.stays_in_range)
+        resized = saturating_cast(vector, problem.dtype, bounded=problem.is_bounded)
         operands = [load(row, column, vector.lanes or 1) for load in loaders]
         (view.row(row) + column).store(emit_post_ops(problem.post_ops, [resized, *operands]))
 

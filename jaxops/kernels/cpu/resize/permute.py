@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
     Stage,
@@ -26,7 +27,7 @@ from jaxops.kernels.cpu.resize.tile import (
 from jaxops.kernels.cpu.shuffles import permute
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import I64, Pointer, Value, multiply_add, select, unsigned
+from jaxops.kernels.ir.values import BOOL, I64, Pointer, Value, multiply_add, select, unsigned
 from jaxops.resizing.taps import TapTable
 
 _MAX_WINDOW_REGISTERS = 4
@@ -40,6 +41,7 @@ class _Window(NamedTuple):
     lanes: int  # results per vector
     registers: int  # 0 means that lanes load one by one
     taps: int  # how many consecutive taps one load of the window serves
+    dtype: np.dtype  # of the window; a narrow one reaches further, but every tap must then widen
 
 
 class _Tables(NamedTuple):
@@ -64,11 +66,14 @@ class PermuteRows(Stage):
         last_load = (self.table.taps - window.taps) * self.grid.channels
         return last_load + window.registers * self._register_lanes if window.registers else 0
 
+    def store_lanes(self, result: Extents) -> int:
+        return self._window.lanes
+
     def cycles(self, source: Extents, result: Extents) -> float:
         window, count = self._window, math.prod(result[:-1])
         vectors = ceil_div(result[-1] * self.grid.channels, window.lanes)
-        table_cycles = (2 + self.table.taps) / self._rows_per_step(result)
-        return count * (vectors * (window.cycles * window.lanes + table_cycles) + 2)
+        table_cycles = (2 + self.table.taps) * costs.TABLE_LOAD / self._rows_per_step(result)
+        return count * (vectors * (window.cycles * window.lanes + table_cycles) + costs.ROW)
 
     def emit(self, job: StageJob) -> None:
         code, constants, span = job.writer.code, job.writer.constants, job.box[-1]
@@ -120,13 +125,15 @@ class PermuteRows(Stage):
             first_tap = min(tap - tap % window.taps, self.table.taps - window.taps)
         if window.taps == 1 or tap % window.taps == 0:
             parts = (start + (first_tap * channels + part * width) for part in range(window.registers))
-            loaded[start] = [convert(part.load(width), dtype) for part in parts]
+            loaded[start] = [convert(part.load(width), window.dtype) for part in parts]
         picks = indices.load(width) + ((tap - first_tap) * channels if window.taps > 1 else 0)
-        return permute(self.target.permute(dtype), loaded[start], picks).head(window.lanes)
+        return convert(
+            permute(self.target.permute(window.dtype), loaded[start], picks).head(window.lanes), dtype
+        )
 
     @property
     def _register_lanes(self) -> int:
-        return self.target.permute(self.problem.work_dtype).width // self.problem.work_dtype.itemsize
+        return self.target.permute(self._window.dtype).lanes(self._window.dtype)
 
     @property
     def _index_lanes(self) -> int:
@@ -141,24 +148,39 @@ class PermuteRows(Stage):
 
     @functools.cached_property
     def _window(self) -> _Window:
-        return min(self._possible_windows())
+        return min(self._possible_windows(), key=lambda window: window.cycles)
 
     def _possible_windows(self) -> Iterator[_Window]:
         width, taps = self.table.output_length * self.grid.channels, self.table.taps
         lanes = power_of_two_within(min(width, _GATHERED_LANES))
-        yield _Window(taps * (0.8 + 1 / lanes) + 1 / lanes, lanes, 0, 1)
-        group = len(self.target.permute(self.problem.work_dtype).intrinsics)
+        cycles = taps * (costs.GATHERED_LANE * lanes + costs.PERMUTE) + costs.STORE
+        yield _Window(cycles / lanes, lanes, 0, 1, self.source_dtype)
         low = high = self._first_inputs(np.arange(width))
         lanes = 1
-        while 2 * lanes <= min(width, self._register_lanes):
+        while 2 * lanes <= min(width, self.lanes):
+            # The least and greatest input of every run of lanes, by doubling.
             low, high = np.minimum(low[:-lanes], low[lanes:]), np.maximum(high[:-lanes], high[lanes:])
             lanes, spread = 2 * lanes, int((high - low).max()) + 1
-            for registers in range(ceil_div(spread, self._register_lanes), _MAX_WINDOW_REGISTERS + 1):
-                served = (registers * self._register_lanes - spread) // self.grid.channels + 1
-                served = min(served, taps) if taps <= _MAX_UNROLLED_TAPS else 1
-                loading = ceil_div(taps, served) * registers * (0.8 + self.conversion_cycles)
-                permuting = taps * (0.6 * ceil_div(registers, group) + 0.1 * registers)
-                yield _Window((1 + loading + permuting) / lanes, lanes, registers, served)
+            for dtype in dict.fromkeys((self.problem.work_dtype, self.source_dtype)):
+                yield from self._windows_over(spread, lanes, dtype)
+
+    def _windows_over(self, spread: int, lanes: int, dtype: np.dtype) -> Iterator[_Window]:
+        instruction, taps = self.target.permute(dtype), self.table.taps
+        register_lanes, widens_first = instruction.lanes(dtype), dtype == self.problem.work_dtype
+        if lanes > register_lanes or dtype == BOOL:
+            return
+        for registers in range(ceil_div(spread, register_lanes), _MAX_WINDOW_REGISTERS + 1):
+            served = (registers * register_lanes - spread) // self.grid.channels + 1
+            served = min(served, taps) if taps <= _MAX_UNROLLED_TAPS else 1
+            load = costs.WINDOW_LOAD + self.widening_cycles * widens_first
+            permutes = ceil_div(registers, len(instruction.intrinsics))
+            tap = (
+                permutes * costs.PERMUTE
+                + (permutes - 1) * costs.MERGE
+                + self.widening_cycles * (not widens_first)
+            )
+            cycles = ceil_div(taps, served) * registers * load + taps * tap + costs.STORE
+            yield _Window(cycles / lanes, lanes, registers, served, dtype)
 
     def _tables(self, tile_pixels: int, reads_input: bool) -> tuple[np.ndarray, ...]:
         lanes, channels, dtype = self._window.lanes, self.grid.channels, self.problem.work_dtype
@@ -170,7 +192,7 @@ class PermuteRows(Stage):
         starts = inputs.min(axis=1)
         if reads_input:
             starts = np.minimum(starts, self.table.input_length * channels - self.reach)
-        index_dtype = unsigned(dtype.itemsize) if self._window.registers else I64
+        index_dtype = unsigned(self._window.dtype.itemsize) if self._window.registers else I64
         indices = np.zeros((len(starts), self._index_lanes), index_dtype)
         indices[:, :lanes] = inputs - starts[:, None]
         weights = self.table.weights.astype(dtype)[columns // channels].transpose(0, 2, 1)

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.blend import MAX_UNROLLED_TAPS, BlendRows
 from jaxops.kernels.cpu.resize.grid import Grid, grids
 from jaxops.kernels.cpu.resize.permute import PermuteRows
@@ -19,11 +20,6 @@ from jaxops.kernels.cpu.runtime import processor_count
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.problem import Problem
 
-_CACHE_LINE = 64
-_FIRST_CACHE, _SECOND_CACHE = 32 << 10, 256 << 10  # the parts of them that a tile can count on
-_TILE_CYCLES = 150
-_STREAM_START_CYCLES = 200  # until the prefetcher follows a new run of memory
-_MEMORY_BYTES_PER_CYCLE = 16
 _MIN_TILE_COLUMNS = 64  # no stage has wider vectors of results than this, unless it adapts to the tile
 _PIPELINES_TO_TILE = 4
 
@@ -57,7 +53,7 @@ class Plan:
     def row_stride(self, reader: int) -> int:
         """Of the scratch rows that stage number `reader` reads, in elements."""
         stage = self.stages[reader]
-        per_line = _CACHE_LINE // stage.source_dtype.itemsize
+        per_line = costs.CACHE_LINE // stage.source_dtype.itemsize
         columns = max(self.boxes[reader][-1] * self.grid.channels + stage.reach, stage.lanes)
         # An odd number of lines keeps a column of rows from crowding into one set of the cache.
         return (ceil_div(columns, per_line) | 1) * per_line
@@ -79,20 +75,39 @@ class Plan:
     @cached_property
     def cycles(self) -> float:
         """Of the whole job on one core."""
-        problem, axes, scratch = self.stages[0].problem, self.grid.axes, sum(self.scratch_parts)
-        spill = _share_beyond(scratch, _FIRST_CACHE) * 1.5 + _share_beyond(scratch, _SECOND_CACHE) * 12
-        cycles = _TILE_CYCLES + self.arithmetic_cycles + scratch / _CACHE_LINE * spill
-        ends = (
-            (self.boxes[0], [axis.input_length for axis in axes], problem.input_dtype),
-            (self.tile, [axis.output_length for axis in axes], problem.post_ops.dtype),
+        scratch = sum(self.scratch_parts)
+        trip = costs.share_beyond(scratch, costs.FIRST_CACHE) * costs.SECOND_CACHE_TRIP
+        trip += costs.share_beyond(scratch, costs.SECOND_CACHE) * costs.THIRD_CACHE_TRIP
+        tile = costs.TILE + self.arithmetic_cycles + scratch / costs.CACHE_LINE * trip
+        return math.prod(self.tiles) * (tile + self._reading_cycles + self._writing_cycles)
+
+    @property
+    def _reading_cycles(self) -> float:
+        box, lengths = self.boxes[0], [axis.input_length for axis in self.grid.axes]
+        # What a tile shares with its neighbour is still in cache.
+        fresh = math.prod(
+            min(n, length / tiles) for n, length, tiles in zip(box, lengths, self.tiles, strict=True)
         )
-        traffic = 0
-        for box, lengths, dtype in ends:
-            # Runs of memory end at the innermost axis that tiles cut, unless the next tile continues them.
-            cut = max((axis for axis, length in enumerate(lengths) if box[axis] < length), default=0)
-            cycles += (math.prod(box[:cut]) - 1) * _STREAM_START_CYCLES
-            traffic += math.prod(lengths) * self.grid.channels * dtype.itemsize
-        return cycles * math.prod(self.tiles) + traffic / _MEMORY_BYTES_PER_CYCLE
+        lines = fresh * self.grid.channels * self.stages[0].source_dtype.itemsize / costs.CACHE_LINE
+        return lines * costs.MEMORY + _breaks(box, lengths) * costs.READ_START
+
+    @property
+    def _writing_cycles(self) -> float:
+        last, elements = self.stages[-1], math.prod(self.tile) * self.grid.channels
+        dtype = last.problem.post_ops.dtype
+        line = costs.MEMORY + isinstance(last, PermuteRows) * costs.INTERLEAVED_WRITE
+        cycles = elements * dtype.itemsize / costs.CACHE_LINE * line
+        if dtype.itemsize < last.problem.work_dtype.itemsize:
+            cycles += elements / min(last.store_lanes(self.tile), 2 * last.lanes) * costs.NARROWING
+        return (
+            cycles + _breaks(self.tile, [axis.output_length for axis in self.grid.axes]) * costs.WRITE_START
+        )
+
+
+def _breaks(box: Extents, lengths: list[int]) -> int:
+    """How often a walk through `box` jumps in memory."""
+    cut = max((axis for axis, length in enumerate(lengths) if box[axis] < length), default=0)
+    return math.prod(box[:cut]) - 1
 
 
 def best_plan(problem: Problem, target: Target) -> Plan:
@@ -113,10 +128,6 @@ def candidate_plans(problem: Problem, target: Target, limit: int | None = _PIPEL
 def _duration(plan: Plan) -> float:
     """Cores finish up to a tile apart."""
     return plan.cycles * (1 / processor_count() + 0.5 / math.prod(plan.tiles))
-
-
-def _share_beyond(size: int, capacity: int) -> float:
-    return max(0, 1 - capacity / size) if size else 0
 
 
 def _ever_smaller_tiles(plan: Plan) -> Iterator[Plan]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.grid import Grid
 from jaxops.kernels.cpu.runtime import KernelWriter
 from jaxops.kernels.cpu.targets import Target
@@ -34,11 +35,12 @@ class View(NamedTuple):
 
     origin: Pointer
     strides: Sequence[Index]
+    positions: Mapping[int, Pointer] = {}  # for an axis that skips rows, where each of its indices is
 
     def row(self, index: Sequence[Index]) -> Pointer:
         pointer = self.origin
-        for position, stride in zip(index, self.strides, strict=True):
-            pointer += position * stride
+        for axis, (at, stride) in enumerate(zip(index, self.strides, strict=True)):
+            pointer += (self.positions[axis][at] if axis in self.positions else at) * stride
         return pointer
 
 
@@ -61,13 +63,17 @@ class Stage(ABC):
         return self.target.lanes(self.problem.work_dtype)
 
     @property
-    def conversion_cycles(self) -> float:
-        return 0 if self.problem.copies or self.source_dtype == self.problem.work_dtype else 0.5
+    def widening_cycles(self) -> float:
+        return 0 if self.problem.copies or self.source_dtype == self.problem.work_dtype else costs.WIDENING
 
     @property
     def reach(self) -> int:
         """How long a source row must be. In scratch, the stage may read this far past a row's end."""
         return 0
+
+    def store_lanes(self, result: Extents) -> int:
+        """How many values the stage stores at a time."""
+        return self.lanes
 
     def private_bytes(self, source: Extents, result: Extents) -> int:
         """The scratch memory that the stage needs for itself."""
@@ -75,7 +81,7 @@ class Stage(ABC):
 
     @abstractmethod
     def cycles(self, source: Extents, result: Extents) -> float:
-        """A rough time for one tile, leaving out traffic beyond the first cache."""
+        """A rough time for one tile, apart from getting its boxes in and out of the first cache."""
 
     @abstractmethod
     def emit(self, job: StageJob) -> None: ...

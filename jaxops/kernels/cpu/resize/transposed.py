@@ -6,6 +6,7 @@ It pays for two transposes, and wins when a row shrinks a lot.
 import math
 from dataclasses import dataclass
 
+from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
     Stage,
@@ -40,10 +41,11 @@ class TransposedRows(Stage):
         assert self.grid.row.table is not None
         height, channels = max(result[:-1]), self.grid.channels
         blocks = math.prod(result[:-1]) // height * ceil_div(height, self.lanes)
-        turning = 1 + 0.35 * math.log2(self.lanes)
-        filtering = result[-1] * (self.grid.row.table.taps * (0.5 + 0.5 * channels) + 2)
-        loading = self._columns(source[-1]) * (turning + self.conversion_cycles)
-        return blocks * (loading + filtering + self._columns(result[-1]) * turning + 30)
+        turning = costs.STORE + costs.TRANSPOSE_ROUND * math.log2(self.lanes)
+        tap = costs.TAP_LOOP + costs.TRANSPOSED_TAP * channels
+        filtering = result[-1] * (self.grid.row.table.taps * tap + costs.STORE * channels)
+        loading = self._columns(source[-1]) * (turning + self.widening_cycles)
+        return blocks * (loading + filtering + self._columns(result[-1]) * turning + costs.ROW * self.lanes)
 
     def emit(self, job: StageJob) -> None:
         code, lanes, channels, table = job.writer.code, self.lanes, self.grid.channels, self.grid.row.table
