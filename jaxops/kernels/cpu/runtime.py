@@ -2,7 +2,7 @@
 
 A kernel is `void kernel(i64* buffers, i8* constants, i8* scratch, i64 first_task, i64 stop_task)`, where
 `buffers` holds the addresses of the result and then of the inputs. The thread that XLA calls on and some
-helpers from XLA's pool claim runs of tasks. Whoever finishes the last run completes XLA's future, so no
+helpers from XLA's pool claim runs of tasks, from a share of their own and then from the others'. Whoever finishes the last run completes XLA's future, so no
 thread ever waits for another. A helper that starts late finds nothing to claim, and touches only the job.
 """
 
@@ -33,6 +33,7 @@ from jaxops.kernels.ir.values import I32, I64, Pointer, Value, maximum, minimum
 MAX_BUFFERS = 64
 
 _CYCLES_PER_WORKER = 100_000  # less work than this is done before a sleeping thread would have woken
+_MAX_SHARES = 32
 _HUGE_PAGE = 2 << 20
 
 
@@ -51,8 +52,14 @@ class Schedule(NamedTuple):
 
 
 _SCHEDULE = np.dtype([(name, I64) for name in Schedule._fields])
-_JOB_FIELDS = "api future kernel constants scratch scratch_bytes tasks workers owners joined claimed finished"
-_JOB = np.dtype([*((name, I64) for name in _JOB_FIELDS.split()), ("buffers", I64, MAX_BUFFERS)])
+_JOB_FIELDS = "api future kernel constants scratch scratch_bytes tasks workers owners joined finished"
+_JOB = np.dtype(
+    [
+        *((name, I64) for name in _JOB_FIELDS.split()),
+        ("claimed", I64, _MAX_SHARES),
+        ("buffers", I64, MAX_BUFFERS),
+    ]
+)
 
 
 def processor_count() -> int:
@@ -141,7 +148,8 @@ def _emit_dispatch(code: Function) -> None:
         _succeeds(api, "ThreadPool_NumThreads", ctx=frame["ctx"], num_threads=threads)
         workers = minimum(schedule["workers"], threads[0])
         with code.when(workers > 1):
-            job.update(workers=workers, owners=workers, joined=0, claimed=0, finished=0)
+            job.update(workers=workers, owners=workers, joined=0, finished=0)
+            job.field("claimed").store(code.constant(0, I64, _MAX_SHARES))
             job.update(tasks=schedule["tasks"], scratch_bytes=schedule["scratch_bytes"])
             _share_job(frame, job)
     _run(job, job["scratch"], code.constant(0), schedule["tasks"])
@@ -162,7 +170,7 @@ def _share_job(frame: Record, template: Record) -> None:
         for _ in code.range(1, template["workers"]):
             task = {"ctx": frame["ctx"], "task": Pointer(code, "@work"), "data": job.start}
             with code.when(~_succeeds(api, "ThreadPool_Schedule", **task)):
-                _add_atomically(job, "owners", -1)
+                _add_atomically(job.field("owners"), -1)
         code.call("work", job.start)
         code.leave(code.constant(0))
 
@@ -170,19 +178,24 @@ def _share_job(frame: Record, template: Record) -> None:
 def _emit_work(code: Function) -> None:
     code.attributes += " noinline"
     job = Record(code.parameters[0], _JOB)
-    scratch = job["scratch"] + _add_atomically(job, "joined", 1) * job["scratch_bytes"]
-    with code.repeat() as go_on:
-        # Long runs keep neighbouring tasks on one core, and short ones at the end even out the load.
-        remaining = job["tasks"] - _add_atomically(job, "claimed", 0)
-        count = maximum(remaining // (2 * job["workers"]), 1)
-        first = _add_atomically(job, "claimed", count)
-        go_on(first < job["tasks"])
-        stop = minimum(first + count, job["tasks"])
-        _run(job, scratch, first, stop)
-        finished = _add_atomically(job, "finished", stop - first) + stop - first
-        with code.when(finished.equals(job["tasks"])):
-            _succeeds(job["api"], "Future_SetAvailable", future=job["future"])
-    with code.when(_add_atomically(job, "owners", -1).equals(1)):
+    worker = _add_atomically(job.field("joined"), 1)
+    scratch, tasks = job["scratch"] + worker * job["scratch_bytes"], job["tasks"]
+    shares = minimum(job["workers"], _MAX_SHARES)
+    for turn in code.range(0, shares):
+        share = (worker + turn) % shares
+        start, end = tasks * share // shares, tasks * (share + 1) // shares
+        claimed = job.field("claimed") + share
+        with code.repeat() as go_on:
+            # Long runs keep neighbouring tasks on one core, and short ones at the end even out the load.
+            count = maximum((end - start - _add_atomically(claimed, 0)) // 4, 1)
+            first = start + _add_atomically(claimed, count)
+            go_on(first < end)
+            stop = minimum(first + count, end)
+            _run(job, scratch, first, stop)
+            finished = _add_atomically(job.field("finished"), stop - first) + stop - first
+            with code.when(finished.equals(tasks)):
+                _succeeds(job["api"], "Future_SetAvailable", future=job["future"])
+    with code.when(_add_atomically(job.field("owners"), -1).equals(1)):
         code.call("free", job.start)
 
 
@@ -194,10 +207,10 @@ def _run(job: Record, scratch: Value, first: Value, stop: Value) -> None:
     )
 
 
-def _add_atomically(job: Record, field: str, amount: Value | int) -> Value:
+def _add_atomically(counter: Pointer, amount: Value | int) -> Value:
     """Returns the value before."""
-    addend = job.start.code.value(amount)
-    return addend.derive(f"atomicrmw add {job.field(field)}, {addend} acq_rel")
+    addend = counter.code.value(amount)
+    return addend.derive(f"atomicrmw add {counter}, {addend} acq_rel")
 
 
 def _succeeds(api: Value, function: str, **arguments: Any) -> Value:
