@@ -1,27 +1,32 @@
 """The equations with bodies that the pass enters, and how each takes a rewritten body back."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from fusion_rules.fingerprint import fingerprint
 from fusion_rules.graph import Graph, Node
 from layouts import jax_compat
+
+Result = TypeVar("Result")
+
+_last_rewrites: weakref.WeakKeyDictionary[Jaxpr, tuple[Hashable, ClosedJaxpr]] = weakref.WeakKeyDictionary()
 
 
 class Body(NamedTuple):
     program: ClosedJaxpr
     operands: Sequence[int]  # which operand of the equation feeds each input
     fixed_count: int  # how many leading inputs are their operand on every run of the body
-    axis_sizes: dict[Any, int] | None = None
 
 
 def bodies_of(eqn: JaxprEqn) -> list[Body]:
     """Calls with a custom derivative have none: their rule would go on running the old body."""
     params, count = eqn.params, len(eqn.invars)
     match eqn.primitive.name:
-        case "jit" | "remat2":
+        case "jit" | "remat2" | "shard_map":
             return [Body(jax_compat.as_closed(params["jaxpr"]), range(count), count)]
         case "scan":
             return [Body(params["jaxpr"], range(count), jax_compat.scan_const_count(params))]
@@ -33,26 +38,35 @@ def bodies_of(eqn: JaxprEqn) -> list[Body]:
                 Body(params["cond_jaxpr"], [*range(tests), *range(tests + steps, count)], tests),
                 Body(params["body_jaxpr"], range(tests, count), steps),
             ]
-        case "shard_map":
-            sizes = {axis: params["mesh"].shape[axis] for axis in params["newly_manual_axes"]}
-            return [Body(jax_compat.as_closed(params["jaxpr"]), range(count), count, sizes)]
     return []
 
 
-def rebind_with_bodies(node: Node, *operands: Any) -> Any:
+def inside(node: Node, action: Callable[[], Result]) -> Result:
+    """Calls `action` under the settings in which the bodies of `node` were traced."""
+    if node.name != "shard_map":
+        return action()
+    # Only shard_map itself can set up its mesh, its axis names and its checks.
+    results: list[Result] = []
+    with node.eqn.ctx.manager:
+        jax.make_jaxpr(_shard_map(node, lambda: results.append(action()), (), None))()
+    return results.pop()
+
+
+def _shard_map(node: Node, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    params = node.params
+    settings = {"axis_names": params["newly_manual_axes"], "check_vma": params["check_vma"]}
+    return jax.shard_map(function, mesh=params["mesh"], in_specs=in_specs, out_specs=out_specs, **settings)
+
+
+def rebind_with_bodies(node: Node, is_eager: bool, *operands: Any) -> Any:
     """Applies `node` to `operands`, with its bodies as they are now."""
     params = node.params
-    if node.eqn.primitive.name == "shard_map":
-        return jax.shard_map(
-            lambda *shards: tuple(node.bodies[0].evaluate(*shards)),
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )(*operands)
+    if node.name == "shard_map":
+        specs = tuple(params["in_specs"]), tuple(params["out_specs"])
+        return _shard_map(node, lambda *shards: tuple(node.bodies[0].evaluate(*shards)), *specs)(*operands)
     programs = [
-        _retraced(graph, body.program) for graph, body in zip(node.bodies, bodies_of(node.eqn), strict=True)
+        _retraced(graph, body.program, is_eager) if graph.is_changed else body.program
+        for graph, body in zip(node.bodies, bodies_of(node.eqn), strict=True)
     ]
     match node.eqn.primitive.name:
         case "cond":
@@ -68,5 +82,12 @@ def rebind_with_bodies(node: Node, *operands: Any) -> Any:
     return node.rebind(*operands, jaxpr=programs[0])
 
 
-def _retraced(graph: Graph, original: ClosedJaxpr) -> ClosedJaxpr:
-    return graph.trace(graph.evaluate, original.in_avals) if graph.is_changed else original
+def _retraced(graph: Graph, original: ClosedJaxpr, is_eager: bool) -> ClosedJaxpr:
+    program = jax.make_jaxpr(graph.evaluate)(*original.in_avals)
+    if not is_eager:
+        return program
+    # Outside jit, JAX compiles a loop for each new jaxpr object, so an equal one from before is worth more.
+    key = fingerprint(program, with_consts=True)
+    if _last_rewrites.get(original.jaxpr, (None,))[0] != key:
+        _last_rewrites[original.jaxpr] = key, program
+    return _last_rewrites[original.jaxpr][1]

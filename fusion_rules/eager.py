@@ -4,6 +4,7 @@ Each call traces afresh, as `jax.grad` does, so it sees the weights that the fun
 Programs that differ only in those weights share one executable.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,10 +25,11 @@ class _Key:
 
 
 def run_eagerly(program: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-    if not all(map(_can_compile, equations.nested_equations(program.jaxpr))):
-        return jax_compat.eval_jaxpr(program.jaxpr, program.consts, *args)
-    jaxpr = jax_compat.with_constants_as_inputs(program)  # The cache must not keep the weights alive.
-    return _compiled(_Key(fingerprint(program), jaxpr))(*program.consts, *args)
+    if all(map(_can_compile, equations.nested_equations(program.jaxpr))):
+        jaxpr = jax_compat.with_constants_as_inputs(program)  # The cache must not keep the weights alive.
+        with contextlib.suppress(NotImplementedError):  # A primitive may have an eager rule and no lowering.
+            return _compiled(_Key(fingerprint(program), jaxpr))(*program.consts, *args)
+    return jax_compat.eval_jaxpr(program.jaxpr, program.consts, *args)
 
 
 @functools.lru_cache(maxsize=128)

@@ -6,17 +6,17 @@ from typing import Any
 
 from fusion_rules import views
 from fusion_rules.anchors import kernel_for
-from fusion_rules.bodies import rebind_with_bodies
+from fusion_rules.bodies import inside, rebind_with_bodies
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.reading import splice, trace_replacement
 
 
-def finish(graph: Graph) -> None:
+def finish(graph: Graph, is_eager: bool) -> None:
     for node in graph.live_nodes():
         for body in node.bodies:
-            finish(body)
+            inside(node, functools.partial(finish, body, is_eager))
         if any(body.is_changed for body in node.bodies):
-            _replace(node, functools.partial(rebind_with_bodies, node), node.inputs)
+            _replace(node, functools.partial(rebind_with_bodies, node, is_eager), node.inputs)
         elif node.group and node is node.group.last and (kernel := kernel_for(node.group.anchor)):
             _replace(node, *kernel.emit(node.group))
     _precompute(graph)

@@ -1,5 +1,6 @@
 """Applies rules to a graph. The refusals that are common to all rules are made here."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 from absl import logging
 
 from fusion_rules import equations
+from fusion_rules.bodies import inside
 from fusion_rules.definitions import Rule, wanted_captures
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.patterns import Match
@@ -49,7 +51,7 @@ class Engine:
         budget = _REWRITES_PER_NODE * len(graph.nodes)
         for node in graph.sweep():
             for body in node.bodies:
-                self._sweep(body, rules)
+                inside(node, functools.partial(self._sweep, body, rules))
             if not node.is_pure or not node.outputs or node.output.is_constant:
                 continue
             if node.name not in by_name:

@@ -65,7 +65,8 @@ def as_post_ops(eqn: JaxprEqn) -> PostOps | None:
     if eqn.primitive.name in ("broadcast_in_dim", "reshape"):
         return None
     try:
-        return PostOps.from_equation(eqn)
+        with eqn.ctx.manager:
+            return PostOps.from_equation(eqn)
     except NotElementwise:
         return None
 

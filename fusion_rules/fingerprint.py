@@ -11,12 +11,15 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 _DERIVATIVE_PARAMS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"})
 
 
-def fingerprint(program: ClosedJaxpr) -> Hashable:
-    """Equal for programs that give equal values from equal inputs and `consts`. Derivatives may differ.
+def fingerprint(program: ClosedJaxpr, *, with_consts: bool = False) -> Hashable:
+    """Equal for programs that give equal values from equal inputs. Derivatives may differ.
 
-    It holds captured arrays by identity, so it is good only while `program` is alive.
+    `program.consts` count as inputs unless `with_consts`. JAX arrays are held by identity, so a fingerprint
+    is good only while its program is alive.
     """
-    return _Fingerprints().of_jaxpr(program.jaxpr)
+    return _Fingerprints().of_jaxpr(program.jaxpr), tuple(
+        map(_of_array, program.consts if with_consts else ())
+    )
 
 
 class _Fingerprints:

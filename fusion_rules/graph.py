@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
@@ -105,7 +104,9 @@ class Node:
         """Applies this node's op to other operands."""
         params = self.eqn.primitive.get_bind_params({**self.params, **changed_params})
         results = self.eqn.primitive.bind(*operands, **params)
-        return results[0] if self.eqn.primitive.multiple_results and len(results) == 1 else results
+        if not self.eqn.primitive.multiple_results:
+            return results
+        return next(iter(results)) if len(self.outputs) == 1 else list(results)
 
     def run(self, *operands: Any) -> Sequence[Any]:
         """Binds the equation as JAX's own evaluator would."""
@@ -150,13 +151,12 @@ class Group:
 class Graph:
     """A jaxpr with its nested jits spliced in. Loops and the like keep their bodies as further graphs."""
 
-    def __init__(self, parent: Graph | None = None, axis_sizes: dict[Any, int] | None = None) -> None:
+    def __init__(self, parent: Graph | None = None, *, keeps_jits: bool = False) -> None:
+        self.keeps_jits = keeps_jits  # whether jits become bodies too
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.is_changed = False
         self.network_flags: set[str] = parent.network_flags if parent else set()
-        # The mesh axes that enclosing shard_maps have made manual.
-        self.axis_sizes: dict[Any, int] = {**(parent.axis_sizes if parent else {}), **(axis_sizes or {})}
         self._outputs: list[Value] = []
 
     @property
@@ -228,10 +228,6 @@ class Graph:
 
     def evaluate(self, *args: Any) -> list[Any]:
         return run_nodes(self.live_nodes(), dict(zip(self.inputs, args, strict=True)), self.outputs)
-
-    def trace(self, function: Any, avals: Sequence[Any]) -> Any:
-        """`jax.make_jaxpr`, with this graph's mesh axes in scope."""
-        return jax.make_jaxpr(function, axis_env=list(self.axis_sizes.items()))(*avals)
 
 
 def _detach(node: Node) -> list[Node]:

@@ -11,7 +11,7 @@ from jax.extend.source_info_util import SourceInfo
 
 from fusion_rules import equations
 from fusion_rules.activations import mark_activations
-from fusion_rules.bodies import Body, bodies_of
+from fusion_rules.bodies import Body, bodies_of, inside
 from fusion_rules.graph import Graph, Node, Value
 from layouts import jax_compat
 
@@ -36,7 +36,7 @@ def trace_replacement(old: Node, function: Callable[..., Any], inputs: Sequence[
         return results
 
     with old.eqn.ctx.manager, source_info_util.reset_name_stack():
-        return old.graph.trace(typed, [value.aval for value in inputs])
+        return jax.make_jaxpr(typed)(*(value.aval for value in inputs))
 
 
 def splice(old: Node, program: ClosedJaxpr, inputs: Sequence[Value], *, whole: bool = False) -> None:
@@ -68,7 +68,7 @@ def _read(
 
     for eqn in program.jaxpr.eqns:
         operands, source_info = list(map(read, eqn.invars)), locate(eqn)
-        if not whole and equations.is_plain_jit(eqn) and not _is_one_op(eqn):
+        if not (whole or graph.keeps_jits) and equations.is_plain_jit(eqn) and not _is_one_op(eqn):
             inner, names = eqn.params["jaxpr"], source_info.name_stack.extend(f"jit({eqn.params['name']})")
             # A library's function is traced once, so the user's lines in its body are of the first call.
             within = partial(_within, source_info.replace(name_stack=names), equations.is_from_library(inner))
@@ -76,7 +76,7 @@ def _read(
         else:
             node = Node(graph, eqn, operands, source_info)
             if not whole and not _is_one_op(eqn):
-                node.bodies = [_read_body(node, body) for body in bodies_of(eqn)]
+                node.bodies = [inside(node, partial(_read_body, node, body)) for body in bodies_of(eqn)]
             nodes.append(node)
             results = node.outputs
         values.update(zip(eqn.outvars, results, strict=True))
@@ -104,4 +104,4 @@ def _read_body(node: Node, body: Body) -> Graph:
         operand = node.inputs[index]
         if operand.is_constant and operand.shape == value.shape:
             value.outer, value.is_constant = operand, True
-    return read_program(body.program, inputs, Graph(node.graph, body.axis_sizes))
+    return read_program(body.program, inputs, Graph(node.graph))

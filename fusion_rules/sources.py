@@ -5,6 +5,8 @@ import os
 import sysconfig
 from typing import Any
 
+from jax.extend import source_info_util
+
 from fusion_rules.equations import ANCHORS, LIBRARY_FOLDERS
 from fusion_rules.graph import Node
 
@@ -14,18 +16,19 @@ _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "pur
 
 def source_of(node: Node) -> str:
     """`file:line` in the user's own code, or else in the installed library that the function came from."""
-    traceback: Any = node.source_info.traceback
+    # If the function is itself an op, the only line that the user wrote is the call of `explain`.
+    return _user_line(node.source_info.traceback) or _user_line(source_info_util.current().traceback) or "?"
+
+
+def _user_line(traceback: Any) -> str | None:
     in_library = None
     for code, instruction in zip(*(traceback.raw_frames() if traceback else ()), strict=True):
-        if code.co_name == "_call_traced" and in_library:
-            break  # beyond this frame lies only the call of `optimize` or `explain`
-        if _is_framework(code.co_filename):
-            continue
-        line = f"{code.co_filename}:{traceback.code_addr2line(code, instruction)}"
-        if not code.co_filename.startswith(_INSTALLED):
-            return line
-        in_library = in_library or line
-    return in_library or "unknown"
+        if not _is_framework(code.co_filename):
+            line = f"{code.co_filename}:{traceback.code_addr2line(code, instruction)}"
+            if not code.co_filename.startswith(_INSTALLED):
+                return line
+            in_library = in_library or line
+    return in_library
 
 
 @functools.lru_cache(maxsize=1024)

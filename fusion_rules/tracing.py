@@ -28,7 +28,9 @@ class Traced:
             Value(aval, data=array if is_fixed else None)
             for aval, array, is_fixed in zip(self.program.in_avals, self.arrays, self.is_fixed, strict=True)
         ]
-        graph = Graph()
+        # Under an eager grad or vmap, equations run one at a time unless they are in a jit.
+        is_transformed = any(isinstance(each, jax_compat.Tracer) for each in self.arrays)
+        graph = Graph(keeps_jits=is_transformed and not jax_compat.is_staging())
         graph.network_flags.update(network_flags)
         return read_program(self.program, inputs, graph)
 
@@ -45,13 +47,13 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, *, accepts_shapes: boo
     arrays, rebuild_arguments = _partition((args, kwargs), is_input)
     rebuilders = []
 
-    def _call_traced(*tracers: Any) -> list[Any]:
+    def on_arrays(*tracers: Any) -> list[Any]:
         traced_args, traced_kwargs = rebuild_arguments(tracers)
         results, rebuild = _partition(fn(*traced_args, **traced_kwargs), lambda x: isinstance(x, jax.Array))
         rebuilders.append(rebuild)
         return results
 
-    closed = jax.make_jaxpr(_call_traced)(*arrays)
+    closed = jax.make_jaxpr(on_arrays)(*arrays)
     # A concrete argument beside traced ones is a weight that the enclosing jit closes over.
     is_staged = any(isinstance(each, jax_compat.Tracer) for each in arrays) and jax_compat.is_staging()
     return Traced(

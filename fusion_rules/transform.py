@@ -1,9 +1,10 @@
 """`optimize`."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, overload
 
 import jax
@@ -16,7 +17,6 @@ from fusion_rules.definitions import Rule, RuleSet
 from fusion_rules.eager import run_eagerly
 from fusion_rules.emission import finish
 from fusion_rules.engine import Engine, Record
-from fusion_rules.graph import Graph
 from fusion_rules.rules import DEFAULT_RULES, NETWORK_FLAGS
 from fusion_rules.tracing import Traced
 from jaxops import arguments
@@ -56,9 +56,9 @@ class Optimization:
 
     def rewritten(self, traced: Traced, engine: Engine) -> Callable[..., Sequence[Any]]:
         """The program as a function of `traced.arrays`."""
-        graph: Graph = traced.read(self.network_flags)
+        graph = traced.read(self.network_flags)
         engine.run(graph)
-        finish(graph)
+        finish(graph, is_eager=not jax_compat.is_staging())
         if graph.is_changed:
             return graph.evaluate
         return functools.partial(jax_compat.eval_jaxpr, traced.program.jaxpr, ())
@@ -154,5 +154,7 @@ def optimize(
 
 def optimization_of(fn: Callable[..., Any]) -> Optimization | None:
     """What `optimize` was given, if `fn` is its result."""
+    if inspect.ismethod(fn) and (unbound := optimization_of(fn.__func__)):
+        return replace(unbound, fn=functools.partial(unbound.fn, fn.__self__))
     owner, optimization = getattr(fn, "_optimization", (None, None))
     return optimization if owner and owner() is fn else None

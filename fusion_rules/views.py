@@ -7,8 +7,21 @@ import numpy as np
 from fusion_rules.graph import Node, Value
 
 
+def is_retyping(node: Node) -> bool:
+    """Whether `node` changes at most a weak type."""
+    return node.name in ("convert_element_type", "copy") and node.inputs[0].dtype == node.output.dtype
+
+
+def before_retyping(value: Value) -> Value:
+    while value.producer and is_retyping(value.producer):
+        value = value.producer.inputs[0]
+    return value
+
+
 def is_reshape(node: Node) -> bool:
-    """Whether `node` only renumbers elements, which costs nothing."""
+    """Whether `node` at most renumbers elements, which costs nothing."""
+    if is_retyping(node):
+        return True
     if node.name == "broadcast_in_dim":
         return node.inputs[0].size == node.output.size
     return node.name == "squeeze" or (node.name == "reshape" and node.params["dimensions"] is None)

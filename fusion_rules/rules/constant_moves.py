@@ -25,8 +25,8 @@ def require_uniform(constant: np.ndarray, axes: Iterable[int], what: str) -> Non
 
 def _reshape(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
     before, after, varying = node.inputs[0].shape, node.output.shape, long_axes(constant.shape)
-    if not varying:
-        return constant.reshape((1,) * len(after))
+    if not varying or 0 in before:
+        return constant.flat[:1].reshape((1,) * len(after))
     if node.params.get("dimensions") is not None and node.name == "reshape":
         raise CannotFollow("this reshape also transposes")
     # The shortest run of axes that holds the varying ones, and that is also a run of the new shape.
@@ -35,12 +35,21 @@ def _reshape(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
     start = max((axis for axis in shared if axis <= varying[0]), default=0)
     stop = min((axis for axis in shared if axis > varying[-1]), default=len(before))
     if (start == 0 < varying[0] and before[0] != 1) or not all(
-        isinstance(n, int) and n for n in before[start:stop]
+        isinstance(n, int) for n in before[start:stop]
     ):
         raise CannotFollow("the constants vary by channel, and the reshape mixes channels with the batch")
     spread = np.broadcast_to(constant.reshape(constant.shape[start:stop]), before[start:stop])
     first, last = edges[math.prod(before[:start])], edges[math.prod(before[:stop])]
     return spread.reshape([length if first <= axis < last else 1 for axis, length in enumerate(after)])
+
+
+def _placed(constant: np.ndarray, axes: Iterable[int], node: Node) -> np.ndarray:
+    lengths = dict(zip(axes, constant.shape, strict=True))
+    return constant.reshape([lengths.get(axis, 1) for axis in range(node.output.ndim)])
+
+
+def _broadcast(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
+    return _placed(constant, node.params["broadcast_dimensions"], node)
 
 
 def _transpose(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
@@ -82,9 +91,7 @@ def _gather(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
     numbers = node.params["dimension_numbers"]
     require_uniform(constant, _partly_taken(node), "indexed")
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [length for axis, length in enumerate(constant.shape) if axis not in dropped]
-    lengths = dict(zip(numbers.offset_dims, kept, strict=True))
-    return constant.reshape([lengths.get(axis, 1) for axis in range(node.output.ndim)])
+    return _placed(constant.squeeze(dropped), numbers.offset_dims, node)
 
 
 def _reduce(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
@@ -107,9 +114,10 @@ def pool(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
 
 
 CONSTANT_MOVES: dict[str, Callable[[Node, int, np.ndarray], Any]] = {
-    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim"), _reshape),
+    **dict.fromkeys(("reshape", "squeeze"), _reshape),
     **dict.fromkeys(("reduce_max", "reduce_min"), _reduce),
     **dict.fromkeys(("reduce_window_max", "reduce_window_min"), pool),
+    "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
     "rev": lambda node, _, constant: np.flip(constant, tuple(node.params["dimensions"])),
     "slice": _slice,

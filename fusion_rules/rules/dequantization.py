@@ -11,7 +11,7 @@ import numpy as np
 
 from fusion_rules.graph import Node, Value
 from fusion_rules.rules.recognition import Affine, as_affine, jaxops_op
-from fusion_rules.views import unbroadcast
+from fusion_rules.views import before_retyping, unbroadcast
 from jaxops.casting import is_float
 from jaxops.elementwise.op import Op, Traced, takes_operands
 from jaxops.elementwise.primitive import elementwise_p
@@ -66,7 +66,7 @@ class Dequantization(NamedTuple):
 
 
 def as_dequantization(value: Value) -> Dequantization | None:
-    node = value.producer
+    node = before_retyping(value).producer
     if node is None or value.is_constant:
         return None
     read = {"jaxops.dequantize": _from_op, "jaxops.fake_quantize": _from_fake_quantize}.get(
@@ -133,7 +133,7 @@ def affine_before(value: Value) -> tuple[Value, Affine] | None:
     for data in node.inputs if node else ():
         affine = as_affine(node, data) if node else None
         if affine and (affine.operand.source.size != data.size or affine.operand.source.is_constant):
-            return data, affine
+            return before_retyping(data), affine
     return None
 
 

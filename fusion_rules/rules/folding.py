@@ -6,6 +6,7 @@ Since `conv(x, w) * g == conv(x, w * g)`, only a bias is left.
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from fusion_rules.sources import label_of, mention
 from jaxops.casting import is_float
 
 _MAX_CHAIN = 24
+_MAX_BRANCHES = 4
 _MAX_SEARCH = 128
 # Weights that arrive at run time are scaled on every call. That is negligible if they are this few,
 _FEW_WEIGHTS = 4096
@@ -54,13 +56,27 @@ def _weight_axes(anchor: Node) -> tuple[int, dict[int, int]]:
 
 @pattern("conv_general_dilated", "dot_general")
 def scaled_anchor(anchor: Node) -> Iterator[Match]:
+    for branch in range(_MAX_BRANCHES):
+        match, has_fork = _follow(anchor, branch)
+        if match:
+            yield match
+        if match or not has_fork:
+            return
+
+
+def _follow(anchor: Node, branch: int) -> tuple[Match | None, bool]:
     """Up to the first scale the chain takes any turn, so that guards can say what is wrong with it."""
     side, weight_axes = _weight_axes(anchor)
     nodes, links, activations = [anchor], [], []
     value, origins = anchor.output, {axis: axis for axis in views.long_axes(anchor.output.shape)}
-    is_scaled, length = False, 0
+    is_scaled, has_fork, length = False, False, 0
     while len(nodes) < _MAX_CHAIN and value.users and (value.only_user or not is_scaled):
-        node = value.only_user or max(value.users, key=lambda user: _preference(user, value))
+        node = value.only_user
+        if node is None:
+            choices = [user for user in islice(value.users, _MAX_CHAIN) if as_affine(user, value)]
+            if branch >= len(choices):
+                break
+            node, has_fork, branch = choices[branch], True, 0
         if affine := as_affine(node, value):
             link = Link(node, affine, {axis: origins[axis] for axis in affine.operand.axes})
             is_per_channel = weight_axes.keys() >= set(link.axes.values())
@@ -80,12 +96,8 @@ def scaled_anchor(anchor: Node) -> Iterator[Match]:
     if is_scaled and (not activations or any(link.affine.scales and link.axes for link in links)):
         captures = {"anchor": anchor, "operands": anchor.inputs, "side": side, "weight_axes": weight_axes}
         captures |= {"links": links, "activations": activations, "chain": nodes[1:length]}
-        yield Match(nodes[:length], captures | {"weights": anchor.inputs[side]})
-
-
-def _preference(user: Node, value: Value) -> tuple[bool, tuple[int, ...]]:
-    """Batch statistics are read first, and the normalisation itself comes last."""
-    return as_affine(user, value) is not None, user.position
+        return Match(nodes[:length], captures | {"weights": anchor.inputs[side]}), has_fork
+    return None, has_fork
 
 
 def _is_activation(node: Node, value: Value) -> bool:

@@ -72,7 +72,7 @@ def _prove(node: Node) -> Call | None:
             function = jax.vmap(function, axis - depth, axis - depth)
         try:
             with node.eqn.ctx.manager:
-                call, *moves = node.graph.trace(function, body.in_avals).jaxpr.eqns
+                call, *moves = jax.make_jaxpr(function)(*body.in_avals).jaxpr.eqns
         except (TypeError, ValueError):  # This guess is no valid call.
             continue
         fresh = call.params.get("jaxpr")
@@ -123,18 +123,10 @@ def proven(call: Call | None) -> str | None:
     return None if call else "its equations are not those of a fresh trace of jax.image.resize, by any method"
 
 
-@guard
-def whole_resized_axes(x: Value, call: Call) -> str | None:
-    for axis, mesh_axes in enumerate(x.aval.sharding.spec):
-        if mesh_axes is not None and x.shape[axis] != call.shape[axis]:
-            return f"the resized axis {axis} is sharded over {mesh_axes!r}"
-    return None
-
-
 @rule(
     "replace-image-resize",
     image_resize,
-    requires=[real_data, proven, whole_resized_axes],
+    requires=[real_data, proven],
     describe=lambda call: f"jax.image.resize with method={call.method!r} and antialias={call.antialias}",
     keeps_derivatives=True,
 )

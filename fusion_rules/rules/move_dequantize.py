@@ -55,11 +55,9 @@ def _match(nodes: Sequence[Node], found: Sequence[Dequantization], **more: Any) 
 def _of_first_operand(node: Node) -> Iterator[Match]:
     found = as_dequantization(node.inputs[0])
     is_resize = node.name in ("resize", "fused_resize")
-    if (
-        found
-        and (is_resize or found.mask is None)
-        and (node.name != "broadcast_in_dim" or views.is_reshape(node))
-    ):
+    # An elementwise op broadcasts by itself, so there is nothing to gain before one.
+    is_operand = node.name == "broadcast_in_dim" and any(user.post_ops for user in node.output.users)
+    if found and (is_resize or found.mask is None) and not is_operand:
         yield _match([node], [found])
 
 
@@ -163,7 +161,9 @@ def past_prelu(dequantization: Dequantization, node: Node, others: list[jax.Arra
 
 
 def _of_concatenate(node: Node) -> Iterator[Match]:
-    found = [each for each in map(as_dequantization, node.inputs) if each and each.mask is None]
+    found = [
+        each for each in map(as_dequantization, guards.joined_inputs(node)) if each and each.mask is None
+    ]
     if found:
         yield _match([node], found)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion_rules import views
 from fusion_rules.definitions import guard
-from fusion_rules.graph import Node
+from fusion_rules.graph import Node, Value
 from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, pool, require_uniform
 from fusion_rules.rules.dequantization import Dequantization
 from fusion_rules.rules.recognition import Bounds
@@ -182,10 +182,15 @@ def bounds_survive(dequantization: Dequantization, bounds: Bounds) -> str | None
     return None
 
 
+def joined_inputs(concatenate: Node) -> list[Value]:
+    """`jnp.pad` also joins empty pieces."""
+    return [value for value in concatenate.inputs if value.shape[concatenate.params["dimension"]] != 0]
+
+
 @guard
 def all_dequantized(dequantizations: list[Dequantization], node: Node) -> str | None:
-    if len(dequantizations) < len(node.inputs):
-        return f"only {len(dequantizations)} of the {len(node.inputs)} inputs are dequantized"
+    if len(dequantizations) < (count := len(joined_inputs(node))):
+        return f"only {len(dequantizations)} of the {count} inputs are dequantized"
     dtypes = sorted({str(each.integer_dtype) for each in dequantizations})
     return f"the inputs come from different dtypes: {', '.join(dtypes)}" if len(dtypes) > 1 else None
 

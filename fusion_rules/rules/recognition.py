@@ -56,7 +56,7 @@ class Affine(NamedTuple):
         with np.errstate(divide="ignore"):
             return 1 / constant.astype(np.float64) if self.kind == "div" else -constant
 
-    def __call__(self, data: Any, operand: jax.Array) -> jax.Array:
+    def __call__(self, data: Any, operand: Any) -> jax.Array:
         return getattr(jax.lax, self.kind)(data, operand)
 
 

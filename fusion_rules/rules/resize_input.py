@@ -18,7 +18,7 @@ from fusion_rules.rules.move_guards import constant_parameters, same_along_resiz
 from fusion_rules.rules.recognition import Affine
 from fusion_rules.rules.resize_facts import keeps_offsets
 from fusion_rules.sources import label_of, mention
-from fusion_rules.views import is_reshape, moved_axes
+from fusion_rules.views import before_retyping, is_reshape, moved_axes
 from jaxops.casting import is_float, is_integer, saturating_cast
 
 _MAX_AFFINE_STEPS = 8
@@ -28,7 +28,7 @@ def _holds_every_value(source: np.dtype, target: np.dtype) -> bool:
     if not is_float(target) or source.kind == "c":
         return False
     if is_float(source):
-        return source.itemsize > 1 and source.itemsize < target.itemsize
+        return source == target or 1 < source.itemsize < target.itemsize
     return source.kind == "b" or (
         source.kind in "iu" and np.iinfo(source).bits <= jax.numpy.finfo(target).nmant + 1
     )
@@ -78,13 +78,17 @@ def _is_widened(value: Value) -> bool:
 
 @pattern("resize")
 def resize_of_affine(resize: Node) -> Iterator[Match]:
-    (value,) = resize.inputs
+    value = before_retyping(resize.inputs[0])
     if value.producer and (found := affine_before(value)):
         x, affine = found
         # Shifting floats later could lose the digits that the shift was meant to expose.
         if _is_widened(x) or (affine.scales and value.only_user):
             captures = {"x": x, "affine": affine, "resize": resize, "step": value.producer}
-            captures |= {"constants": [affine.constant], "shifts": not affine.scales}
+            captures |= {
+                "constants": [affine.constant],
+                "operand": affine.operand.constant,
+                "shifts": not affine.scales,
+            }
             yield Match([value.producer, resize], captures)
 
 
@@ -116,9 +120,9 @@ def _sum_dtype(resize: Node) -> np.dtype:
     keeps_derivatives=True,
     duplicates=True,
 )
-def move_affine(x: jax.Array, affine: Affine, resize: Node) -> jax.Array:
+def move_affine(x: jax.Array, affine: Affine, operand: np.ndarray, resize: Node) -> jax.Array:
     dtype = _sum_dtype(resize)
-    operand = affine.operand.array().astype(dtype)
+    operand = operand.astype(dtype).reshape(operand.shape if operand.size > 1 else ())
     return saturating_cast(affine(_resized_as(dtype, x, resize), operand), resize.output.dtype)
 
 

@@ -91,7 +91,9 @@ class FusionStep:
 
 def steps_at(node: Node) -> list[FusionStep]:
     """A step for each producer that `node` could fuse into: kernels first, then the one that runs last."""
-    if node.group or not node.post_ops or not node.output.is_activation or not node.output.ndim:
+    if node.group or not node.post_ops or views.is_retyping(node):
+        return []
+    if not node.output.is_activation or not node.output.ndim:
         return []
     if "steps" not in node.notes:
         node.notes["steps"] = sorted(_steps_at(node), key=_host_priority, reverse=True)
@@ -106,7 +108,7 @@ def _steps_at(node: Node) -> Iterator[FusionStep]:
     for data in dict.fromkeys(recognition.data_inputs(node)):
         producer = data.producer
         reshapes: list[Node] = []
-        while producer and views.is_reshape(producer):
+        while producer and not producer.group and views.is_reshape(producer):
             reshapes.insert(0, producer)
             producer = producer.inputs[0].producer
         if not (producer and data.is_activation and (producer.post_ops or producer.name in _PRODUCERS)):
