@@ -1,6 +1,9 @@
 """Fast, exact ops for JAX."""
 
+from jaxops import conventions
 from jaxops.backends import backend
+from jaxops.blocked.lowering import register as _register_kernels
+from jaxops.conventions import convert_interpolate_v1, interpolate, interpolate_v1
 from jaxops.elementwise.activations import activation, is_relu, is_relu6
 from jaxops.elementwise.arithmetic import (
     add,
@@ -36,12 +39,16 @@ __all__ = [
     "activation",
     "add",
     "backend",
+    "conventions",
+    "convert_interpolate_v1",
     "dequantize",
     "divide",
     "equal",
     "fake_quantize",
     "greater",
     "greater_equal",
+    "interpolate",
+    "interpolate_v1",
     "is_relu",
     "is_relu6",
     "less",
@@ -61,3 +68,5 @@ __all__ = [
     "squared_difference",
     "subtract",
 ]
+
+_register_kernels()

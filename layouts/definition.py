@@ -16,14 +16,13 @@ def to_physical(x: Any, layout: Layout, unsplit: Collection[int] = ()) -> Any:
     """From logical order. The `unsplit` axes have length 1 and get one lane, so that they broadcast."""
     stack, shape = x.shape[: -layout.rank], x.shape[-layout.rank :]
     sizes = {axis: 1 if axis in unsplit else size for axis, size in layout.blocks.items()}
-    spare = [-length % sizes.get(axis, 1) for axis, length in enumerate(shape)]
+    counts = [(length + sizes.get(axis, 1) - 1) // sizes.get(axis, 1) for axis, length in enumerate(shape)]
+    spare = [counts[axis] * sizes.get(axis, 1) - length for axis, length in enumerate(shape)]
     if any(count != 0 for count in spare):
         pad: Any = np.pad if isinstance(x, np.ndarray) else jnp.pad
         x = pad(x, [(0, 0)] * len(stack) + [(0, count) for count in spare])
     split = _split_axes(layout)
-    lengths = [
-        sizes[axis] if lanes else (shape[axis] + spare[axis]) // sizes.get(axis, 1) for axis, lanes in split
-    ]
+    lengths = [sizes[axis] if lanes else counts[axis] for axis, lanes in split]
     return _permute(x.reshape(*stack, *lengths), split, layout.physical_axes)
 
 

@@ -19,7 +19,7 @@ def _current_backend() -> str:
 def use_backend_setting(read: Callable[[], str]) -> None:
     """Lets a package that adds a faster lowering record its setting in each equation."""
     global _current_backend
-    _current_backend = read  # type: ignore[assignment]
+    _current_backend = read
 
 
 def apply_reorder(data: Any, source: Layout, target: Layout, shape: tuple[Any, ...]) -> jax.Array:
@@ -38,17 +38,17 @@ def _jitted(source: Layout, target: Layout, shape: tuple[Any, ...], backend: str
 
 
 @functools.lru_cache(maxsize=1024)
-def _definition(source: Layout, target: Layout, shape: tuple[Any, ...]) -> Callable[..., jax.Array]:
+def definition(source: Layout, target: Layout, shape: tuple[Any, ...]) -> Callable[..., jax.Array]:
     """One function per reorder, so that JAX caches its traces."""
     return lambda data: jax_compat.with_weak_type(reordered(data, source, target, shape), False)
 
 
 def _reordered_type(data: ShapedArray, *, backend: str, **params: Any) -> ShapedArray:
-    return jax.make_jaxpr(_definition(**params))(data).out_avals[0]
+    return jax.make_jaxpr(definition(**params))(data).out_avals[0]
 
 
-def lower_definition(ctx: LoweringContext, data: Any, *, backend: str, **params: Any) -> Any:
-    return jax_compat.lower_function(ctx, _definition(**params), data)
+def _lower(ctx: LoweringContext, data: Any, *, backend: str, **params: Any) -> Any:
+    return jax_compat.lower_function(ctx, definition(**params), data)
 
 
 def _batch(args: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
@@ -72,7 +72,7 @@ reorder_p = jax_compat.define_primitive(
     "reorder",
     abstract_eval=_reordered_type,
     impl=lambda data, **params: _jitted(**params)(data),
-    lowering=lower_definition,
+    lowering=_lower,
     batch=_batch,
     jvp=_jvp,
     transpose=_transpose,

@@ -15,7 +15,7 @@ from jaxops.elementwise import integers
 from jaxops.elementwise.apply import apply
 from jaxops.elementwise.integers import where
 from jaxops.elementwise.op import Function
-from jaxops.elementwise.operands import type_of
+from jaxops.elementwise.operands import inherited_params, type_of
 from jaxops.quantization.params import QParams
 from jaxops.quantization.tensor import QTensor
 from layouts.jax_compat import Tracer
@@ -100,7 +100,7 @@ class Activation(Function):
         if out is not None:
             return out
         if isinstance(x, QTensor):
-            return x.params if len(operands) == 1 else x.params.from_end(x.ndim)
+            return inherited_params(*operands, among=[x])
         if is_float(dtype) or (is_integer(dtype) and KINDS[self.kind].keeps_integers and len(operands) == 1):
             return dtype
         exact = ", ".join(name for name, kind in KINDS.items() if kind.keeps_integers)
@@ -117,6 +117,24 @@ class Activation(Function):
         least, most = integers.limits(dtype)
         bounds = [round(min(max(each, least), most)) for each in self.constants]
         return integers.evaluate(KINDS[self.kind].formula, [*operands, *bounds], dtype, wraps=False)
+
+    @property
+    def bounds(self) -> tuple[Any, Any] | None:
+        """The range that this activation clamps to, if that is all it does."""
+        a, b = self.a, self.b
+        ranges = {"relu": (0, math.inf), "bounded_relu": (0, a), "lu_bounded_relu": (b, a), "clamp": (a, b)}
+        return ranges.get(self.kind)
+
+    def on_steps(self, *operands: jax.Array, params: QParams) -> jax.Array | None:
+        if self.bounds is None or len(operands) > 1:
+            return None
+        with np.errstate(over="ignore"):
+            steps = np.array(self.bounds, np.float32) / np.float32(params.scale) + np.float32(
+                params.zero_point
+            )
+        return jnp.clip(
+            operands[0], *np.rint(steps).clip(*integers.limits(params.dtype)).astype(params.dtype)
+        )
 
 
 def activation(x: Any, kind: str, a: Any = None, b: Any = None, *, out: QParams | None = None) -> Any:
@@ -147,16 +165,11 @@ def activation(x: Any, kind: str, a: Any = None, b: Any = None, *, out: QParams 
     numbers = list(map(_number, "ab", parameters))
     if None in numbers:
         return apply(Activation(kind), x, *parameters, out=out)
-    if "the upper bound" in defaults:
-        bounds: dict[Any, Any] = {"the lower bound": 0} | dict(zip(defaults, numbers, strict=True))
-        if bounds["the upper bound"] < bounds["the lower bound"]:
-            roles = " and ".join(
-                f"{name}={n} is {role}" for name, n, role in zip("ab", numbers, defaults, strict=False)
-            )
-            raise ValueError(
-                f"{kind} has an empty range, as {roles}; the upper bound must not be below the lower"
-            )
-    return apply(Activation(kind, *numbers), x, out=out)
+    function = Activation(kind, *numbers)
+    if (bounds := function.bounds) and bounds[1] < bounds[0]:
+        roles = " and ".join(f"{name} is {role}" for name, role in zip("ab", defaults, strict=False))
+        raise ValueError(f"{function} has the empty range {bounds}, as {roles}; pass bounds in that order")
+    return apply(function, x, out=out)
 
 
 def is_relu(kind: str, a: Any = None, b: Any = None) -> bool:
@@ -166,10 +179,7 @@ def is_relu(kind: str, a: Any = None, b: Any = None) -> bool:
 
 def is_relu6(kind: str, a: Any = None, b: Any = None) -> bool:
     """Whether these arguments of `activation` clamp to [0, 6], however that is spelled."""
-    kind, bounds = _kind(kind), (_number("a", a), _number("b", b))
-    if kind == "bounded_relu":
-        return bounds[0] == 6
-    return (kind, bounds) in (("lu_bounded_relu", (6, 0)), ("clamp", (0, 6)))
+    return Activation(_kind(kind), _number("a", a), _number("b", b)).bounds == (0, 6)
 
 
 def _kind(value: Any) -> str:

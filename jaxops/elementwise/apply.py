@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import arguments
+from jaxops.backends import current_backend
 from jaxops.elementwise.op import Function, Op, Quantization, Traced, takes_operands
 from jaxops.elementwise.operands import PythonInt, as_operand, checked_dtype
 from jaxops.elementwise.primitive import elementwise_p
@@ -87,6 +88,7 @@ def _bind(function: Function, dtype: np.dtype | None, out: QParams | None, *oper
         layout,
         shape if layout else None,
         tuple((index, x.long) for index, x in enumerate(operands) if isinstance(x, PythonInt) and x.long),
+        current_backend(),
     )
     data = elementwise_p.bind(*arrays, op=op)
     values = Blocked.unchecked(data, blocked.layout, shape, blocked.source) if blocked else data

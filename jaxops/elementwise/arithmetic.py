@@ -25,7 +25,7 @@ from jaxops.elementwise import integers
 from jaxops.elementwise.apply import apply
 from jaxops.elementwise.integers import Integer, Wide, where
 from jaxops.elementwise.op import Function
-from jaxops.elementwise.operands import OperandType, PythonInt, promote, type_of
+from jaxops.elementwise.operands import OperandType, PythonInt, inherited_params, promote, type_of
 from jaxops.elementwise.reals import exact_quotient
 from jaxops.elementwise.scaled_product import scaled_product, simplest_fraction
 from jaxops.quantization.params import QParams
@@ -73,7 +73,7 @@ class Arithmetic(Function):
         common = promote(a, b)
         dtype = common.dtype if dtype is None else dtype
         if out is None and common.is_quantized and dtype == common.dtype:
-            out = _shared_params(*operands)
+            out = inherited_params(*operands, among=[x for x in operands if isinstance(x, QTensor)])
         if out is None and dtype == np.bool_:
             raise TypeError(
                 f"{self.name} cannot give dtype bool; pass an integer or float dtype, or use a logical op"
@@ -141,17 +141,8 @@ class Arithmetic(Function):
             return scaled_product(a, b, Fraction(self.scale), self.rounding or "nearest_even", dtype, wraps)
         return integers.evaluate(_FORMULAS[self.name], operands, dtype, wraps)
 
-
-def _shared_params(*operands: Any) -> QParams:
-    quantized = [x for x in operands if isinstance(x, QTensor)]
-    first, last = (x.params.from_end(x.ndim) for x in (quantized[0], quantized[-1]))
-    if first != last:
-        raise ValueError(
-            f"out is needed, as a has {quantized[0].params} and b has {quantized[-1].params}, "
-            "which are not known to be equal; pass the result's QParams as out"
-        )
-    same_rank = [x.params for x in quantized if all(x.ndim >= len(getattr(y, "shape", ())) for y in operands)]
-    return same_rank[0] if same_rank else first
+    def on_steps(self, *operands: jax.Array, params: QParams) -> jax.Array | None:
+        return _FORMULAS[self.name](*operands) if self.name in ("minimum", "maximum") else None
 
 
 @functools.cache

@@ -44,6 +44,10 @@ class Function(ABC):
         """The exact definition, where the operands and the result are all plain integers or booleans."""
         raise NotImplementedError
 
+    def on_steps(self, *operands: jax.Array, params: QParams) -> jax.Array | None:
+        """A shortcut, if any, on the stored integers of operands and a result that share `params`."""
+        return None
+
 
 class Traced(enum.Enum):
     """Stands in an `Op` for quantization parameters that only its operands hold."""
@@ -80,6 +84,7 @@ class Op(ElementwiseOp):
     layout: Layout | None = None
     shape: tuple[Any, ...] | None = None
     long_integers: tuple[tuple[int, int], ...] = ()
+    backend: str = "auto"
 
     @property
     def name(self) -> str:
@@ -124,16 +129,43 @@ class Op(ElementwiseOp):
             integers = (long_integers.get(index, x) for index, x in enumerate(inputs))
             return self.function.on_integers(*integers, dtype=self.dtype)
 
-        real = np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+        params = self.output_params
+        shares_params = all(each == params for each in self.input_params) and not takes_operands(params)
+        if isinstance(params, QParams) and shares_params and _survives_requantizing(params):
+            shortcut = self.function.on_steps(*inputs, params=params)
+            if shortcut is not None:
+                return shortcut
+
+        real = self._real_dtype([jax.typeof(x) for x in operands[:count]])
         extras = (x.astype(real) for x in operands[count:])
         inputs = [
             x.astype(real) if params is None else reals.dequantized(x, *_read(params, extras), real)
             for x, params in zip(inputs, self.input_params, strict=True)
         ]
+        if self.output_params is not None and len(inputs) > 1:
+            inputs = [
+                reals.unfused(x) if each else x for x, each in zip(inputs, self.input_params, strict=True)
+            ]
         result = (self.function.for_derivatives if for_derivatives else self.function.on_reals)(*inputs)
         if self.output_params is None:
             return saturating_cast(result, self.dtype)
         return reals.quantized(result, *_read(self.output_params, extras), self.dtype)
+
+    def _real_dtype(self, inputs: list[ShapedArray]) -> np.dtype:
+        """float32, unless the result is float64 or an input is. Python scalars adapt to other real inputs."""
+        scalars = dict(self.long_integers)
+        strong = [
+            x.dtype
+            for index, (x, params) in enumerate(zip(inputs, self.input_params, strict=True))
+            if params or (is_float(x.dtype) and not x.weak_type and index not in scalars)
+        ]
+        dtypes = [self.dtype, *(strong or (x.dtype for x in inputs))]
+        return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+
+
+def _survives_requantizing(params: QParams) -> bool:
+    """Whether float32 is sure to bring each integer back from its real value."""
+    return abs(params.zero_point) < 2**16 and 1e-30 < params.scale < 1e30
 
 
 def _read(params: Any, operands: Iterator[jax.Array]) -> tuple[Any, Any]:

@@ -91,6 +91,18 @@ def promote(a: OperandType, b: OperandType) -> OperandType:
         return OperandType(jnp.result_type(*weak_or_dtype))
 
 
+def inherited_params(*operands: Any, among: list[QTensor]) -> QParams:
+    """The parameters that the operands `among` share, with the axis that their channels broadcast to."""
+    first, last = among[0], among[-1]
+    if first.params.from_end(first.ndim) != last.params.from_end(last.ndim):
+        raise ValueError(
+            f"out is needed, as a has {first.params} and b has {last.params}, "
+            "which are not known to be equal; pass the result's QParams as out"
+        )
+    axis, added = first.params.axis, max(len(getattr(x, "shape", ())) for x in operands) - first.ndim
+    return first.params if axis is None or axis < 0 else first.params.with_axis(axis + added)
+
+
 def result_type(a: Any, b: Any) -> np.dtype:
     """The dtype of `add(a, b)` and its like. Order does not matter.
 

@@ -15,7 +15,10 @@ from layouts.jax_compat import Zero
 
 @functools.lru_cache(maxsize=1024)
 def _jitted(op: Op) -> Callable[..., jax.Array]:
-    return jax.jit(op.definition())
+    def elementwise(*operands: jax.Array) -> jax.Array:
+        return elementwise_p.bind(*operands, op=op)
+
+    return jax.jit(elementwise)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,15 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.casting import saturating_cast
+from jaxops.elementwise.integers import limits
+
+# Adding this to a small float32 rounds it to nearest even, and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2**23
 
 
 def exact_quotient(a: jax.Array, b: Any) -> jax.Array:
     """`a / b`, correctly rounded.
 
     XLA turns division by a constant into multiplication by its reciprocal, which moves ties.
-    A divisor that depends on `a` is no constant.
+    It cannot see that this condition always holds. LLVM can, so the condition costs nothing.
     """
-    return a / jnp.where(a == a, b, np.asarray(np.nan, a.dtype))
+    always = jax.lax.bitcast_convert_type(a, np.dtype(f"i{a.dtype.itemsize}")) | 1 != 0
+    return a / jnp.where(always, b, np.asarray(np.nan, a.dtype))
 
 
 def dequantized(values: jax.Array, scale: Any, zero_point: Any, dtype: np.dtype) -> jax.Array:
@@ -25,7 +30,21 @@ def dequantized(values: jax.Array, scale: Any, zero_point: Any, dtype: np.dtype)
 
 def quantized(real: jax.Array, scale: Any, zero_point: Any, dtype: np.dtype) -> jax.Array:
     steps = exact_quotient(real, scale)
-    return saturating_cast(steps if _is_zero(zero_point) else steps + zero_point, dtype)
+    if not _is_zero(zero_point):
+        steps += zero_point
+    if steps.dtype != np.float32:
+        return saturating_cast(steps, dtype)
+    # The same result as saturating_cast, in fewer instructions than XLA's conversion takes.
+    # The quotient has one use, or XLA would write it to memory rather than fuse it.
+    least, most = limits(dtype)
+    shifted = jax.lax.clamp(np.float32(least), steps, np.float32(most)) + _ROUNDER
+    return jax.lax.bitcast_convert_type(jnp.where(shifted == shifted, shifted, 0), np.int32).astype(dtype)
+
+
+def unfused(product: jax.Array) -> jax.Array:
+    """`product`, kept out of a fused multiply-add, which would make ties depend on the processor."""
+    lowest = np.finfo(product.dtype).min
+    return jnp.where(product < lowest, lowest, product)
 
 
 def _is_zero(value: Any) -> bool:

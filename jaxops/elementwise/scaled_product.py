@@ -1,7 +1,8 @@
 """`round(a * b * scale)` for integers of any width and any rational scale, exactly.
 
-The magnitudes are multiplied, in 16-bit limbs, by the scale as a fixed-point number. That number is rounded
-up, and is long enough that its error stays below the gap between two possible fractional parts.
+Where 32 bits do not hold the numerator, the magnitudes are multiplied in 16-bit limbs by the scale as a
+fixed-point number. That number is rounded up, and is long enough that its error stays below the gap between
+two possible fractional parts.
 """
 
 import functools
@@ -14,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.elementwise.integers import Integer, Wide, bounds, word_bytes
+from jaxops.casting import saturating_cast
+from jaxops.elementwise.integers import Integer, Wide, bounds, word_bytes, wrapping_cast
 
 _BITS = 16
 _MASK = 2**_BITS - 1
@@ -37,6 +39,32 @@ def simplest_fraction(scale: float | np.floating) -> Fraction:
 
 
 def scaled_product(
+    a: Integer, b: Integer, scale: Fraction, rounding: str, dtype: np.dtype, wraps: bool
+) -> jax.Array:
+    largest = _largest(a) * _largest(b)
+    if max(largest, 1) * scale.numerator + 2 * scale.denominator < 2**31:
+        numerator = operator.mul(*(wrapping_cast(x, np.dtype(np.int32)) for x in (a, b))) * scale.numerator
+        result = _rounded_quotient(numerator, scale.denominator, rounding)
+        return result.astype(dtype) if wraps else saturating_cast(result, dtype)
+    return _in_limbs(a, b, scale, rounding, dtype, wraps)
+
+
+def _rounded_quotient(n: jax.Array, d: int, rounding: str) -> jax.Array:
+    def floored(x: jax.Array) -> jax.Array:
+        if d.bit_count() == 1:
+            return x >> d.bit_length() - 1
+        return jax.lax.div(jnp.where(x < 0, x - (d - 1), x), np.int32(d))
+
+    if rounding == "floor" or d == 1:
+        return floored(n)
+    if rounding == "trunc":
+        return jax.lax.div(n, np.int32(d))
+    if rounding == "nearest_away" or d % 2:  # an odd denominator gives no ties
+        return jax.lax.div(jnp.where(n < 0, n - d // 2, n + d // 2), np.int32(d))
+    return floored(n + (d // 2 - 1) + (floored(n) & 1))
+
+
+def _in_limbs(
     a: Integer, b: Integer, scale: Fraction, rounding: str, dtype: np.dtype, wraps: bool
 ) -> jax.Array:
     largest = _largest(a) * _largest(b)

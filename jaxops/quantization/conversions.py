@@ -66,7 +66,7 @@ def _round_straight_through(x: jax.Array) -> jax.Array:
     return jax.lax.round(x, jax.lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
-_round_straight_through.defjvp(lambda primals, tangents: (_round_straight_through(*primals), *tangents))
+_round_straight_through.defjvp(lambda primals, tangents: (_round_straight_through(*primals), tangents[0]))
 
 
 @dataclass(frozen=True, repr=False)

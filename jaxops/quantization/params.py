@@ -56,7 +56,7 @@ class QParams:
         values = None
         if not (isinstance(scale, Tracer) or isinstance(zero_point, Tracer)):
             # Adding 0.0 makes -0.0 and 0.0 the same bytes.
-            values = (np.float32(np.broadcast_arrays(scale, zero_point)) + np.float32(0)).tobytes()
+            values = (np.array(np.broadcast_arrays(scale, zero_point), np.float32) + np.float32(0)).tobytes()
         elif lengths:
             scale, zero_point = (_per_channel(each, *lengths) for each in (scale, zero_point))
         axis = axis if lengths else None
@@ -94,7 +94,12 @@ class QParams:
 
     def _key(self) -> tuple[Any, ...]:
         values = vars(self)["_values"]
-        return self.dtype, self.axis, (id(self.scale), id(self.zero_point)) if values is None else values
+        if values is None:
+            values = tuple(
+                id(x) if isinstance(x, Tracer) else np.float32(x).tobytes()
+                for x in (self.scale, self.zero_point)
+            )
+        return self.dtype, self.axis, values
 
     def __eq__(self, other: object) -> bool:
         """Traced parameters are equal only if they are the same arrays."""

@@ -27,9 +27,13 @@ class QTensor:
     params: QParams
 
     def __init__(self, values: Any, params: QParams) -> None:
+        require_params("params", params)
         if not isinstance(values, Blocked | jax.ShapeDtypeStruct):
-            values = arguments.as_array("values", values)
-        self._fill(values, require_params("params", params))
+            is_untyped, values = isinstance(values, list | tuple | int), arguments.as_array("values", values)
+            if is_untyped and isinstance(values, np.ndarray) and values.dtype.kind == "i":
+                narrowed = values.astype(params.dtype)
+                values = narrowed if np.array_equal(narrowed, values) else values
+        self._fill(values, params)
         self.check("the QTensor")
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Runs reorders, and elementwise ops on blocked data, as generated CPU kernels."""
