@@ -2,14 +2,10 @@
 
 import jax
 import numpy as np
-from absl import flags
 
 import jaxops
 from benchmarks import peers, workloads
 from benchmarks.timing import Table, geometric_mean, jitted, race
-
-SEED = flags.DEFINE_integer("seed", 0, "Draws the resize workloads that are not in the fixed list.")
-COUNT = flags.DEFINE_integer("count", 30, "How many resize workloads to draw.")
 
 
 def checked_result(workload, x):
@@ -37,4 +33,4 @@ def compare(title, chosen):
 
 def main():
     compare("Resize: everyday workloads", workloads.EVERYDAY)
-    compare(f"Resize: workloads from seed {SEED.value}", workloads.drawn(SEED.value, COUNT.value))
+    compare(f"Resize: workloads from seed {workloads.SEED.value}", workloads.chosen())

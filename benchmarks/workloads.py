@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
+from absl import flags
 
 import jaxops
+
+SEED = flags.DEFINE_integer("seed", 0, "Draws the resize workloads that are not in the fixed list.")
+COUNT = flags.DEFINE_integer("count", 30, "How many resize workloads to draw.")
 
 _MAX_BYTES = 120e6
 
@@ -76,6 +80,11 @@ EVERYDAY = [
     Workload("float32", 1, 2, (64, 96, 96), (96, 160, 160), "linear", False),
     Workload("float32", 8, 2, (480_000,), (441_000,), "linear", False),
 ]
+
+
+def chosen():
+    """The workloads that the command line asks for."""
+    return list(drawn(SEED.value, COUNT.value))
 
 
 def drawn(seed, count):

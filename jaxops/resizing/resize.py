@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxops import arguments
 from jaxops.arguments import Length
+from jaxops.remembering import remembered
 from jaxops.resizing import filters, sampling
 from jaxops.resizing.axes import implied_axes
 from jaxops.resizing.dtypes import checked_accumulator
@@ -66,6 +67,7 @@ def resize(
     return resample(x, resampling)
 
 
+@remembered
 def plan_resize(
     shape: tuple[Length, ...],
     input_dtype: np.dtype,

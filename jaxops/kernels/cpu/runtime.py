@@ -2,8 +2,9 @@
 
 A kernel is `void kernel(i64* buffers, i8* constants, i8* scratch, i64 first_task, i64 stop_task)`, where
 `buffers` holds the addresses of the result and then of the inputs. The thread that XLA calls on and some
-helpers from XLA's pool claim runs of tasks, from a share of their own and then from the others'. Whoever finishes the last run completes XLA's future, so no
-thread ever waits for another. A helper that starts late finds nothing to claim, and touches only the job.
+helpers from XLA's pool claim runs of tasks, from a share of their own and then from the others'. Whoever
+finishes the last run completes XLA's future, so no thread ever waits for another. A helper that starts
+late finds nothing to claim, and touches only the job.
 """
 
 import ctypes

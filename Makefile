@@ -1,0 +1,36 @@
+# Each target first installs the extras that it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+TEST_EXTRAS ?= test demo models notebooks peers
+BIN := $(VENV)/bin
+
+extras = $(patsubst %,$(VENV)/%.installed,$(1))
+
+.PHONY: demo test test-tensorflow lint bench
+.NOTPARALLEL:
+
+demo: $(call extras,demo)
+	$(BIN)/python examples/demo.py $(PHOTOS)
+
+test: $(call extras,$(TEST_EXTRAS))
+	$(BIN)/python -m pytest -q -n auto $(ARGS)
+
+test-tensorflow: $(call extras,test tensorflow)
+	$(BIN)/python -m pytest -q tests/jaxops/conventions -k tensorflow
+
+lint: $(call extras,lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(call extras,demo models peers)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+	@# OpenVINO works without its telemetry, and tests should send none.
+	$(if $(filter peers,$*),$(BIN)/pip uninstall -q -y openvino-telemetry)
+	@touch $@
