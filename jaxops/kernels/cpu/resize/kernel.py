@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxops.kernels.cpu.resize.grid import Axis
 from jaxops.kernels.cpu.resize.operands import operand_loader
 from jaxops.kernels.cpu.resize.plan import Plan, best_plan
 from jaxops.kernels.cpu.resize.tile import Span, Stage, StageJob, Store, View
 from jaxops.kernels.cpu.runtime import Kernel, KernelWriter, Schedule
 from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.grid import Axis
 from jaxops.kernels.ir.conversions import round_sums, saturating_cast
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.post_op_emitter import emit_post_ops

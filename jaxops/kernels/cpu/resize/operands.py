@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from jaxops.kernels.cpu.resize.grid import Grid
 from jaxops.kernels.cpu.resize.tile import View
 from jaxops.kernels.cpu.runtime import KernelWriter
+from jaxops.kernels.grid import Grid
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import U64, Pointer, Value
 from jaxops.kernels.problem import Problem

@@ -12,16 +12,18 @@ import numpy as np
 
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.blend import MAX_UNROLLED_TAPS, BlendRows
-from jaxops.kernels.cpu.resize.grid import Grid, grids
+from jaxops.kernels.cpu.resize.grid import grids
 from jaxops.kernels.cpu.resize.permute import PermuteRows
 from jaxops.kernels.cpu.resize.tile import Extents, Stage, ceil_div
 from jaxops.kernels.cpu.resize.transposed import MAX_CHANNELS, TransposedRows
 from jaxops.kernels.cpu.runtime import processor_count
 from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.grid import Grid
 from jaxops.kernels.problem import Problem
 
 _MIN_TILE_COLUMNS = 64  # no stage has wider vectors of results than this, unless it adapts to the tile
 _PIPELINES_TO_TILE = 4
+_HOPELESS = 1.8  # no tiling makes up for this much more arithmetic
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,13 @@ def candidate_plans(problem: Problem, target: Target, limit: int | None = _PIPEL
         for stages in _pipelines(problem, grid, target)
     ]
     untiled.sort(key=lambda plan: plan.arithmetic_cycles)
-    return [min(_ever_smaller_tiles(plan), key=_duration) for plan in untiled[:limit]]
+    if limit is not None:
+        untiled = [
+            plan
+            for plan in untiled[:limit]
+            if plan.arithmetic_cycles < _HOPELESS * untiled[0].arithmetic_cycles
+        ]
+    return [min(_ever_smaller_tiles(plan), key=_duration) for plan in untiled]
 
 
 def _duration(plan: Plan) -> float:

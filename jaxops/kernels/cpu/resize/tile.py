@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops.kernels.cpu.resize import costs
-from jaxops.kernels.cpu.resize.grid import Grid
 from jaxops.kernels.cpu.runtime import KernelWriter
 from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.grid import Grid
 from jaxops.kernels.ir.function import Function, Index
 from jaxops.kernels.ir.values import Pointer, Value
 from jaxops.kernels.problem import Problem
