@@ -4,10 +4,13 @@ import importlib
 import subprocess
 import sys
 
-from absl import app, flags, logging
+from absl import app, logging
+
+from benchmarks import workloads
 
 NAMES = (
     "resize",
+    "avx2",
     "photos",
     "backward",
     "interfaces",
@@ -26,12 +29,10 @@ def main(argv):
     if len(names) == 1:
         importlib.import_module(f"benchmarks.{names[0]}").main()
         return
-    options = [each.serialize() for each in flags.FLAGS.flags_by_module_dict()["benchmarks.workloads"]]
     for name in names:
-        subprocess.run([sys.executable, "-m", "benchmarks", name, *options], check=True)
+        subprocess.run([sys.executable, "-m", "benchmarks", name, *workloads.options()], check=True)
 
 
 if __name__ == "__main__":
-    importlib.import_module("benchmarks.workloads")  # defines the flags
     logging.set_verbosity(logging.WARNING)
     app.run(main)

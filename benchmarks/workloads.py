@@ -82,6 +82,11 @@ EVERYDAY = [
 ]
 
 
+def options():
+    """The command line that passes this process's choice on."""
+    return [f"--seed={SEED.value}", f"--count={COUNT.value}"]
+
+
 def chosen():
     """The workloads that the command line asks for."""
     return list(drawn(SEED.value, COUNT.value))

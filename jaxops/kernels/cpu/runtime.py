@@ -33,7 +33,7 @@ from jaxops.kernels.ir.values import I32, I64, Pointer, Value, maximum, minimum
 
 MAX_BUFFERS = 64
 
-_CYCLES_PER_WORKER = 100_000  # less work than this is done before a sleeping thread would have woken
+_CYCLES_PER_WORKER = 60_000  # less work than this is done before a sleeping thread would have woken
 _MAX_SHARES = 32
 _HUGE_PAGE = 2 << 20
 
