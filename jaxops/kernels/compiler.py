@@ -14,6 +14,11 @@ class Machine(NamedTuple):
     features: str = ""
 
 
+def host_machine() -> Machine:
+    """Any processor that could run this process, for code whose speed does not matter."""
+    return Machine(llvm.get_process_triple(), "")
+
+
 def fingerprint(source: str, machine: Machine) -> str:
     return hashlib.sha256(f"{machine}\n{source}".encode()).hexdigest()[:24]
 

@@ -14,6 +14,7 @@ from jaxops.kernels.ir.values import Pointer, Value
 METADATA_EXTENSION = 1
 ERROR_INTERNAL = 13
 COMMAND_BUFFER_COMPATIBLE = 1
+MAX_BUFFERS = 64  # the inputs and the result that handlers have room for
 
 STRUCTS: dict[str, np.dtype] = {}
 

@@ -13,7 +13,7 @@ from jaxops.kernels.problem import Problem
 from layouts import jax_compat
 
 KERNEL_PLATFORMS = ("cpu",)
-MAX_INPUTS = runtime.MAX_BUFFERS - 1
+MAX_INPUTS = ffi_layout.MAX_BUFFERS - 1
 
 
 def why_unavailable(platform: str) -> str | None:

@@ -107,6 +107,11 @@ class TapTable:
         first = np.clip((self.first + start)[neighbour], 0, self.input_length - taps)
         return table._starting_at(first, taps)
 
+    def moving_forward(self) -> TapTable:
+        """The equal table whose windows never step back, if this trimmed one has such a form; else itself."""
+        moved = self._starting_at(np.minimum.accumulate(self.first[::-1])[::-1], self.taps)
+        return moved if np.count_nonzero(moved.weights) == np.count_nonzero(self.weights) else self
+
     def transposed(self) -> TapTable:
         """The table of the transposed linear map, from a trimmed table with known lengths."""
         outputs, taps = np.nonzero(self.weights)

@@ -22,6 +22,7 @@ from jaxops.kernels import compiler
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ffi_layout import (
     CALL_FRAME,
+    MAX_BUFFERS,
     Record,
     answer_metadata_query,
     buffer_address,
@@ -30,8 +31,6 @@ from jaxops.kernels.ffi_layout import (
 from jaxops.kernels.ir.constants import Constants
 from jaxops.kernels.ir.function import Function, Module
 from jaxops.kernels.ir.values import I32, I64, Pointer, Value, maximum, minimum
-
-MAX_BUFFERS = 64
 
 _CYCLES_PER_WORKER = 60_000  # less work than this is done before a sleeping thread would have woken
 _MAX_SHARES = 32
