@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,11 @@ class Axis:
     rounding: Rounding | None = None
     used_inputs: np.ndarray | None = None  # if set, the table's indices count only these
     _windows: dict[int, tuple[np.ndarray, int]] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def moves_forward(self) -> bool:
+        """Whether no output's window starts before that of the last."""
+        return self.table is None or bool(np.all(np.diff(self.table.first) >= 0))
 
     def tile_starts(self, size: int) -> np.ndarray:
         """All tiles have one size, so the last may overlap its neighbour."""
