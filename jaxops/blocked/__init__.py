@@ -1,1 +1,1 @@
-"""Runs reorders, and elementwise ops on blocked data, as generated CPU kernels."""
+"""Runs reorders and elementwise ops as generated CPU kernels, where XLA is slow: above all on blocks."""

@@ -1,7 +1,8 @@
-"""Chooses between a kernel and XLA for each reorder, and each elementwise op on blocked data.
+"""Chooses between a kernel and XLA for each reorder, and each elementwise op.
 
-XLA is slow at transposing, and at loops over 16 or 32 lanes, but it runs a whole chain of ops in one pass.
-So consecutive elementwise ops share one kernel, and a chain that would take more than two passes goes to XLA.
+XLA is slow at transposing, at loops over 16 or 32 lanes and at exact rounding, but it runs a whole chain of
+ops in one pass. So consecutive elementwise ops share one kernel, and a chain that would take more than two
+passes goes to XLA.
 """
 
 import math
@@ -21,12 +22,16 @@ from jaxops.blocked.producers import (
     lower_call,
     tagged_steps,
 )
+from jaxops.casting import is_float
+from jaxops.elementwise.activations import Activation
+from jaxops.elementwise.arithmetic import Arithmetic
 from jaxops.elementwise.op import Op
 from jaxops.elementwise.primitive import elementwise_p
+from jaxops.elementwise.reals import opaque
 from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels import platforms
 from jaxops.kernels.cpu import runtime
-from jaxops.kernels.cpu.elementwise import elementwise_kernel
+from jaxops.kernels.cpu.elementwise import elementwise_kernel, inner_length
 from jaxops.kernels.cpu.reorder.boxes import boxes
 from jaxops.kernels.cpu.reorder.kernel import reorder_kernel
 from jaxops.kernels.cpu.targets import Target, host_target
@@ -71,10 +76,10 @@ def _lower_reorder(
 
 def _lower_elementwise(ctx: LoweringContext, *operands: Any, op: Op) -> Any:
     call = Call(Step(op.definition(), tuple(ctx.avals_in), False), operands)  # type: ignore[arg-type]
-    if op.layout is None or max(op.layout.blocks.values(), default=1) <= _MAX_FAST_LANES:
-        return _lower_plain(ctx, call, "XLA's own loop is as fast")
     if reason := _why_no_kernel(ctx, call, op.backend):
         return _lower_plain(ctx, call, reason)
+    if not _is_slow_in_xla(op):
+        return _lower_plain(ctx, _on_fast_path(ctx, call), "XLA's own loop is as fast")
     producers = _large_producers(ctx, call)
     chain = absorbing(call, [None if each and each.step.is_reorder else each for each in producers])
     if _reorders_read(ctx, chain) > 1:
@@ -85,7 +90,29 @@ def _lower_elementwise(ctx: LoweringContext, *operands: Any, op: Op) -> Any:
     if reason := why_not_post_op(post_ops):
         return _lower_plain(ctx, call, reason)
     shapes = [aval.shape for aval in chain.step.types]
+    if inner_length(shapes) <= _MAX_FAST_LANES:
+        return _lower_plain(ctx, call, "an operand changes along a short last axis")
     return _lower_kernel(ctx, chain, elementwise_kernel(post_ops, shapes, _host()))
+
+
+def _is_slow_in_xla(op: Op) -> bool:
+    if op.layout is not None and max(op.layout.blocks.values(), default=1) > _MAX_FAST_LANES:
+        return True
+    if isinstance(op.function, Activation) and op.function.bounds and op.input_params == (op.output_params,):
+        return False
+    is_scaled = isinstance(op.function, Arithmetic) and op.function.scale != 1 and op.dtype.kind in "iu"
+    return is_scaled or op.output_params is not None or op.name == "fake_quantize"
+
+
+def _on_fast_path(ctx: LoweringContext, call: Call) -> Call:
+    """XLA has a slower code path for fusions of only simple float ops. A bitcast keeps them off it."""
+    pairs = enumerate(zip(call.step.types, _large(ctx, call), strict=True))
+    first = next((index for index, (aval, is_large) in pairs if is_large and is_float(aval.dtype)), None)
+
+    def function(*arrays: jax.Array) -> jax.Array:
+        return call.step.function(*(opaque(x, like=x) if i == first else x for i, x in enumerate(arrays)))
+
+    return call._replace(step=call.step._replace(function=function))
 
 
 def _why_no_kernel(ctx: LoweringContext, call: Call, backend: str) -> str | None:

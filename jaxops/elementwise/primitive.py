@@ -27,7 +27,7 @@ def _differentiable(op: Op) -> Callable[..., jax.Array]:
 
 
 def _batch(args: Any, axes: Any, *, op: Op) -> tuple[jax.Array, int]:
-    rank = 1 + max(x.ndim - (axis is not None) for x, axis in zip(args, axes, strict=True))
+    rank = 1 + max(jnp.ndim(x) - (axis is not None) for x, axis in zip(args, axes, strict=True))
 
     def aligned(x: jax.Array, axis: int | None) -> jax.Array:
         if axis is None:
@@ -40,14 +40,18 @@ def _batch(args: Any, axes: Any, *, op: Op) -> tuple[jax.Array, int]:
 def _as_function_of(indices: list[int], args: Any, function: Callable[..., jax.Array]) -> Any:
     def partial(*chosen: jax.Array) -> jax.Array:
         replaced = dict(zip(indices, chosen, strict=True))
-        return function(*(replaced.get(index, arg) for index, arg in enumerate(args)))
+        return function(*(jnp.asarray(replaced.get(index, arg)) for index, arg in enumerate(args)))
 
     return partial
 
 
 def _jvp(primals: Any, tangents: Any, *, op: Op) -> tuple[jax.Array, Any]:
     result = elementwise_p.bind(*primals, op=op)
-    varying = [i for i, each in enumerate(tangents) if not isinstance(each, Zero) and is_float(each.dtype)]
+    varying = [
+        i
+        for i, each in enumerate(tangents)
+        if not isinstance(each, Zero) and is_float(jax.typeof(each).dtype)
+    ]
     if not varying or not is_float(op.dtype):
         return result, Zero(jax.typeof(result).to_tangent_aval())
     function = _as_function_of(varying, primals, _differentiable(op))

@@ -17,10 +17,14 @@ def exact_quotient(a: jax.Array, b: Any) -> jax.Array:
     """`a / b`, correctly rounded.
 
     XLA turns division by a constant into multiplication by its reciprocal, which moves ties.
-    It cannot see that this condition always holds. LLVM can, so the condition costs nothing.
     """
-    always = jax.lax.bitcast_convert_type(a, np.dtype(f"i{a.dtype.itemsize}")) | 1 != 0
-    return a / jnp.where(always, b, np.asarray(np.nan, a.dtype))
+    return a / opaque(b, like=a)
+
+
+def opaque(value: Any, like: jax.Array) -> jax.Array:
+    """`value`, behind a condition on `like` that XLA cannot see through. LLVM can, so it costs nothing."""
+    always = jax.lax.bitcast_convert_type(like, np.dtype(f"i{like.dtype.itemsize}")) | 1 != 0
+    return jnp.where(always, value, np.asarray(np.nan, like.dtype))
 
 
 def dequantized(values: jax.Array, scale: Any, zero_point: Any, dtype: np.dtype) -> jax.Array:

@@ -88,17 +88,25 @@ class FakeQuantize(Function):
         return x.dtype
 
     def on_reals(self, *operands: jax.Array) -> jax.Array:
-        x, input_low, input_high, output_low, output_high = operands
+        x, input_low, input_high = operands[:3]
+        return self._snapped(x, x <= jnp.minimum(input_low, input_high), x, *operands[1:])
+
+    def for_derivatives(self, *operands: jax.Array) -> jax.Array:
+        x, input_low, input_high = operands[:3]
         low, high = jnp.minimum(input_low, input_high), jnp.maximum(input_low, input_high)
         # At the low end of an ordinary range the formula gives output_low too, and keeps the gradient.
-        below, above = (x < low) | ((x == low) & (input_low >= input_high)), x > high
-        # Branches that are not taken stay finite, or they would put NaN in the gradients.
-        inside = jnp.where(below | above, input_low, x)
-        width = jnp.where(input_low == input_high, 1, input_high - input_low)
-        steps = float(self.levels - 1)
+        below = (x < low) | ((x == low) & (input_low >= input_high))
+        # The branch that is not taken stays finite, or it would put NaN in the gradients.
+        return self._snapped(x, below, jnp.where(below | (x > high), input_low, x), *operands[1:])
+
+    def _snapped(self, x: jax.Array, below: jax.Array, inside: jax.Array, *ranges: jax.Array) -> jax.Array:
+        input_low, input_high, output_low, output_high = ranges
+        width, steps = jnp.where(input_low == input_high, 1, input_high - input_low), float(self.levels - 1)
         level = _round_straight_through(exact_quotient(inside - input_low, width) * steps)
-        result = exact_quotient(level, steps) * (output_high - output_low) + output_low
-        return jnp.where(below, output_low, jnp.where(above, output_high, result))
+        result = level * exact_quotient(output_high - output_low, steps) + output_low
+        return jnp.where(
+            below, output_low, jnp.where(x > jnp.maximum(input_low, input_high), output_high, result)
+        )
 
 
 def fake_quantize(

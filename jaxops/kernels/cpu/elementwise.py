@@ -37,6 +37,11 @@ def elementwise_kernel(post_ops: PostOps, shapes: Sequence[tuple[int, ...]], tar
     return writer.finish()
 
 
+def inner_length(shapes: Sequence[tuple[int, ...]]) -> int:
+    """The length of the kernel's innermost loop, which bounds the width of its vectors."""
+    return _merged_axes([np.broadcast_shapes(*shapes), *shapes])[0][0]
+
+
 def _merged_axes(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, tuple[int, ...]]]:
     """The fewest axes that cover the first shape, innermost first: a length, and each array's stride."""
     axes = [(1, (1,) + (0,) * (len(shapes) - 1))] if math.prod(shapes[0]) == 1 else []

@@ -59,6 +59,12 @@ PROGRAMS = {
     "a producer that XLA can fuse": (lambda x, b: relu(packed(x * 2)), 0),
     "no element moves": (lambda x, b: pack(x, "bfyx", "bfyx"), 0),
     "plain data": (lambda x, b: relu(x), 0),
+    "quantizing plain data": (lambda x, b: jaxops.quantize(x, jaxops.QParams(2.0)), 1),
+    "a round trip": (lambda x, b: jaxops.dequantize(jaxops.quantize(x, jaxops.QParams(2.0))), 0),
+    "few channels last": (
+        lambda x, b: jaxops.quantize(x.reshape(-1, 3), jaxops.QParams([1, 2, 3], axis=1)),
+        0,
+    ),
     "a very long chain": (lambda x, b: functools.reduce(jaxops.add, range(120), b), 0),
 }
 

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxpr_as_fun
 from jax.test_util import check_grads
 
 import jaxops
@@ -149,6 +150,12 @@ def test_sharding_and_varying_axes_are_kept(backend):
             assert result.sharding.spec[0] == "batch"
             assert_same(np.asarray(result), 2 * x)
             assert jax.jit(jax.grad(lambda x, s, f=function: f(x, s).sum(), 1))(sharded, 2.0) == x.size
+
+
+def test_transforming_an_equation_whose_operands_are_literals():
+    x = np.float32([0.3, 2])
+    jaxpr = jax.make_jaxpr(lambda x: jaxops.fake_quantize(jaxops.multiply(x, 0.5), 0.0, 0.5, 0, 1.0))(x)
+    assert_same(*jax.jacfwd(jaxpr_as_fun(jaxpr))(x), np.float32([[1, 0], [0, 0]]))
 
 
 def test_disable_jit():
