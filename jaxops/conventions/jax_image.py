@@ -13,6 +13,7 @@ from jaxops.arguments import Length
 from jaxops.conventions import planning, tables
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
+from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling
@@ -31,8 +32,10 @@ _METHODS = {
     **dict.fromkeys(("bicubic", "tricubic"), "cubic"),
     **dict.fromkeys(("bicubic-pytorch", "cubic_pytorch"), "cubic-pytorch"),
 }
-# XLA's CPU compiler works out shorter axes' coordinates itself, and uses a fused multiply-add for the rest.
-_SHORTEST_FUSED_AXIS = 96
+# jax.image's coordinates come from a fused multiply-add, except where XLA's CPU compiler works them out in
+# advance: on short axes, and after the last whole vector. They differ by a float32 step near powers of two.
+_VECTOR_LANES = 8
+_SHORTEST_FUSED_AXIS = {"linear": 96, "cubic": 96, "lanczos3": 24, "lanczos5": 24}
 
 
 def jax_resize(image: Any, shape: Sequence[Length], method: Any, antialias: bool = True) -> jax.Array:
@@ -49,12 +52,12 @@ def jax_resize(image: Any, shape: Sequence[Length], method: Any, antialias: bool
     if image.dtype.kind == "c":
         parts = (jax_resize(part, shape, method, antialias) for part in (image.real, image.imag))
         return jax.lax.complex(*parts)
+    return apply_resampling(image, _plan(image.shape, image.dtype, shape, method, antialias))
+
+
+@remembered
+def _plan(before: Shape, dtype: np.dtype, shape: Any, method: Any, antialias: Any) -> Resampling:
     x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-    return apply_resampling(image, _plan(image.shape, image.dtype, shape, method, antialias, x64))
-
-
-@planning.remembered
-def _plan(before: Shape, dtype: np.dtype, shape: Any, method: Any, antialias: Any, x64: bool) -> Resampling:
     after = arguments.lengths("shape", shape)
     planning.counted("shape", after, len(before), f"one for each axis of the image's shape {before}")
     method = planning.named("method", method, _METHODS, {})
@@ -62,12 +65,12 @@ def _plan(before: Shape, dtype: np.dtype, shape: Any, method: Any, antialias: An
     if method == "cubic-pytorch" and antialias:
         method = "cubic"
 
-    def sampling(*lengths: Length) -> Sampling:
+    def sampling(old: Length, new: Length) -> Sampling:
         if method == "nearest":
-            return Sampling(jax_nearest, lengths[0], lengths[1])
+            return Sampling(jax_nearest, old, new)
         if method == "area":
-            return Sampling(jax_area, lengths[0], lengths[1], (x64,))
-        return Sampling(jax_filtered, lengths[0], lengths[1], (method, antialias, x64))
+            return Sampling(jax_area, old, new, (x64,))
+        return Sampling(jax_filtered, old, new, (method, antialias, x64))
 
     passes = [
         Pass(axis, sampling(old, new))
@@ -94,7 +97,10 @@ def jax_filtered(
     rounded = tables.precision(x64)
     step = rounded(1 / (after / before))
     products = rounded(rounded(outputs) + 0.5) * step
-    centres = rounded(xp.where(after >= _SHORTEST_FUSED_AXIS, products, rounded(products)) - 0.5)
+    if method in _SHORTEST_FUSED_AXIS:
+        is_fused = (after >= _SHORTEST_FUSED_AXIS[method]) & (outputs < after - after % _VECTOR_LANES)
+        products = xp.where(is_fused, products, rounded(products))
+    centres = rounded(products - 0.5)
     width = tables.at_least_one(step) if antialias else 1.0
     table = tables.filtered(input_length, centres, _FILTERS[method], width)
     if method == "cubic-pytorch":

@@ -15,6 +15,7 @@ from jaxops.arguments import Length
 from jaxops.casting import saturating_cast
 from jaxops.conventions import planning, tables
 from jaxops.conventions.planning import Shape
+from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.primitive import apply_resampling
@@ -99,7 +100,7 @@ def _resize_and_extrapolate(
     return resized
 
 
-@planning.remembered
+@remembered
 def _plan(
     shape: Shape,
     dtype: np.dtype,
@@ -206,6 +207,9 @@ def _coordinates(input_length: Length, output_length: Length, scale: Any, transf
     if transform in ("align_corners", _CROP):
         return outputs * (before - 1) / xp.maximum(after - 1, 1)
     scale = after / before if scale is None else scale
+    if xp is jnp:
+        # XLA would divide by multiplying with the reciprocal, which moves ties.
+        scale = jax.lax.optimization_barrier(jnp.full_like(outputs, scale))
     if transform == "asymmetric":
         return outputs / scale
     offset = before / 2 * (1 - after / (scale * before)) if transform == "half_pixel_symmetric" else 0
@@ -217,9 +221,8 @@ def onnx_nearest(
     input_length: Length, output_length: Length, scale: Any, transform: Any, rule: str, exclude_outside: bool
 ) -> TapTable:
     coordinates = _coordinates(input_length, output_length, scale, transform).clip(-1, input_length)
-    if rule == "ceil":
-        coordinates = (coordinates + 1) - 1  # The evaluator pads by one, which can round an excess away.
-    indices = tables.rounded_index(coordinates, rule)
+    pad = int(rule == "ceil")  # The evaluator pads by one, which can round a tiny excess away.
+    indices = tables.rounded_index(coordinates + pad, rule) - pad
     if exclude_outside:
         return TapTable.picking(input_length, indices.astype(np.int64))
     return tables.picks(input_length, indices)

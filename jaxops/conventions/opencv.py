@@ -15,6 +15,7 @@ from jaxops.conventions import planning, tables
 from jaxops.conventions.pillow import pillow_nearest
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
+from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
@@ -70,7 +71,7 @@ def _resize_exactly(src: jax.Array, resampling: Resampling, rim: Resampling | No
     return resized
 
 
-@planning.remembered
+@remembered
 def _plan(
     shape: Shape, dtype: np.dtype, dsize: Any, fx: Any, fy: Any, interpolation: Any
 ) -> tuple[Resampling, Resampling | None]:

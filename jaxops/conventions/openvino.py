@@ -12,6 +12,7 @@ from jaxops.casting import is_integer
 from jaxops.conventions import pillow, planning, tables
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
+from jaxops.remembering import remembered
 from jaxops.resizing import filters, operands
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TableArray, TapTable, array_module
@@ -20,6 +21,7 @@ _PILLOW_MODES = {"bilinear_pillow", "bicubic_pillow"}
 _MODES = ("nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow")
 _TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners")
 _NEAREST_MODES = (*tables.NEAREST_RULES, "simple")
+_SCALE_EPSILON = np.float32(1e-6)
 
 
 class Geometry(NamedTuple):
@@ -128,7 +130,7 @@ def plan_interpolate(
     return planning.resampling(passes, dtype, dtype, copies=mode == "nearest")
 
 
-_remembered_plan = planning.remembered(plan_interpolate)
+_remembered_plan = remembered(plan_interpolate)
 
 
 def checked_pads(name: str, value: Any, shape: Shape) -> tuple[int, ...]:
@@ -141,7 +143,10 @@ def checked_pads(name: str, value: Any, shape: Shape) -> tuple[int, ...]:
 
 
 def _scaled_length(length: int, scale: float) -> Any:
-    return length if scale == 1 else np.float32(length) * (np.float32(scale) + np.float32(1e-6))
+    scaled = np.float32(length) * (np.float32(scale) + _SCALE_EPSILON)
+    if scale < _SCALE_EPSILON and scaled >= 1:
+        raise ValueError(f"scales={scale} is smaller than the rounding allowance of 1e-6; pass sizes instead")
+    return length if scale == 1 else scaled
 
 
 def _on_padded_axis(build: Callable[..., TapTable]) -> Callable[..., TapTable]:

@@ -10,6 +10,7 @@ from jaxops.arguments import Length
 from jaxops.conventions import planning
 from jaxops.conventions.openvino import checked_pads, plan_interpolate
 from jaxops.conventions.planning import Shape
+from jaxops.remembering import remembered
 from jaxops.resizing import operands
 from jaxops.resizing.resampling import Resampling
 
@@ -65,7 +66,7 @@ def convert_interpolate_v1(
     return _converted(arguments.lengths("shape", shape), sizes, *options)
 
 
-@planning.remembered
+@remembered
 def _plan(shape: Shape, dtype: np.dtype, *options: Any) -> Resampling:
     return plan_interpolate(shape, dtype, scales=None, version=1, **_converted(shape, *options))
 

@@ -14,6 +14,7 @@ from jaxops.casting import is_integer
 from jaxops.conventions import planning, tables
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
+from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.primitive import apply_resampling
@@ -72,7 +73,7 @@ def pillow_resize(
 
     Args:
       image: (H, W) or (..., H, W, C) with at most 4 channels; a grey batch is (N, H, W, 1). uint8 with 2 or
-        4 channels is LA or RGBA, so colour is weighted by alpha. Booleans always use nearest, as mode "1" does.
+        4 channels is LA or RGBA, so colour is weighted by alpha. Booleans always use nearest.
       size: the new (width, height).
       resample: one of Pillow's constants, or its name: "nearest", "box", "bilinear", "hamming", "bicubic",
         "lanczos", "mks2013" or "mks2021".
@@ -87,16 +88,32 @@ def pillow_resize(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _resize_with_alpha(image: jax.Array, resampling: Resampling) -> jax.Array:
+    return _unpremultiplied(apply_resampling(_premultiplied(image), resampling))
+
+
+def _premultiplied(image: jax.Array) -> jax.Array:
+    wide = image.astype(np.uint16)
+    product = wide * wide[..., -1:] + 128
     is_alpha = np.arange(image.shape[-1]) == image.shape[-1] - 1
-    product = image.astype(np.uint16) * image[..., -1:] + 128
-    premultiplied = jnp.where(is_alpha, image, ((product + (product >> 8)) >> 8).astype(np.uint8))
-    resized = apply_resampling(premultiplied, resampling)
-    alpha = resized[..., -1:]
-    restored = jnp.minimum((resized.astype(np.float32) * 255 + 0.5) / alpha, 255).astype(np.uint8)
-    return jnp.where(is_alpha | (alpha == 0), resized, restored)
+    return jnp.where(is_alpha, image, ((product + (product >> 8)) >> 8).astype(np.uint8))
 
 
-@planning.remembered
+def _unpremultiplied(image: jax.Array) -> jax.Array:
+    """Holds each pixel as one word, since XLA does not vectorize a division along so short an axis."""
+    word = np.dtype(f"i{image.shape[-1]}")
+    pixels = jax.lax.bitcast_convert_type(image, word).astype(np.int32)
+    *shifts, alpha_shift = range(0, 8 * word.itemsize, 8)
+    alpha = (pixels >> alpha_shift) & 255
+    reciprocal = 1 / jnp.maximum(alpha, 1).astype(np.float32)
+    result = alpha << alpha_shift
+    for shift in shifts:
+        # The added half keeps the quotient clear of whole numbers, so float32 floors it exactly.
+        quotient = (((pixels >> shift) & 255).astype(np.float32) * 255 + 0.5) * reciprocal
+        result |= jnp.minimum(quotient, 255).astype(np.int32) << shift
+    return jax.lax.bitcast_convert_type(jnp.where(alpha == 0, pixels, result).astype(word), np.uint8)
+
+
+@remembered
 def _plan(
     shape: Shape, dtype: np.dtype, size: Any, resample: Any, box: Any, width_first: Any
 ) -> tuple[Resampling, bool]:
@@ -141,7 +158,7 @@ def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:
         return (0.0, float(width)), (0.0, float(height))
     box = planning.counted("box", planning.reals("box", box), 4, "(left, upper, right, lower)")
     with np.errstate(over="ignore"):
-        left, upper, right, lower = np.float32(box)
+        left, upper, right, lower = np.array(box, np.float32)
     if not (0 <= left <= right <= width and 0 <= upper <= lower <= height):
         raise ValueError(
             f"{box=} is not a region of the image; keep it in order and within {(0, 0, width, height)}"
@@ -150,7 +167,7 @@ def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:
 
 
 def pillow_nearest(input_length: int, output_length: int, span: Span, adds_steps: bool) -> TapTable:
-    """Rounding errors settle the ties, so it matters that Pillow adds up its steps except in 16-bit images."""
+    """Rounding errors settle the ties, and Pillow adds up its steps except in 16-bit images."""
     start, step = span[0], span[1] / output_length
     if adds_steps:
         centres = np.cumsum(np.append(start + step / 2, np.full(output_length - 1, step)))

@@ -1,11 +1,10 @@
 """What the conventions share on the way from a call's arguments to its `Resampling`."""
 
 import enum
-import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,43 +16,9 @@ from jaxops.resizing.primitive import MAX_LENGTH
 from jaxops.resizing.resampling import Pass, Resampling
 
 Shape = tuple[Length, ...]
-Plan = TypeVar("Plan")
 
-_REMEMBERED_PLANS = 1024
-_PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 _MAX_SYMBOLIC_DENOMINATOR = 1024
 _MAX_CHANNELS = 4
-
-
-def remembered(plan: Callable[..., Plan]) -> Callable[..., Plan]:
-    """Caches a planning function, so that a repeated eager call skips the argument checks."""
-    plans: dict[Hashable, Plan] = {}
-
-    @functools.wraps(plan)
-    def lookup(*args: Any) -> Plan:
-        try:
-            key = _key(args)
-        except TypeError:
-            return plan(*args)
-        if (result := plans.get(key)) is None:
-            if len(plans) >= _REMEMBERED_PLANS:
-                plans.clear()
-            result = plans[key] = plan(*args)
-        return result
-
-    return lookup
-
-
-def _key(value: Any) -> Hashable:
-    """Tells 1 from 1.0 and True, which the checks treat differently."""
-    if isinstance(value, tuple | list):
-        types = tuple(map(type, value))
-        return types, tuple(value if _PLAIN_TYPES.issuperset(types) else map(_key, value))
-    if type(value) in _PLAIN_TYPES or isinstance(value, np.dtype | np.generic | enum.Enum):
-        return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
-        return value.dtype, value.shape, value.tobytes()
-    raise TypeError
 
 
 def resampling(passes: Iterable[Pass], input_dtype: np.dtype, dtype: np.dtype, *, copies: bool) -> Resampling:
@@ -133,7 +98,7 @@ def targets(
         return {axis: (size, None) for axis, size in zip(axes, sizes, strict=True)}
     scales = counted("scales", arguments.scale_factors("scales", scales), len(axes), expected)
     with np.errstate(over="ignore"):
-        scales = np.float32(scales).tolist()
+        scales = np.array(scales, np.float32).tolist()
     return {
         axis: (scaled_length("scales", shape[axis], scale, rule), scale)
         for axis, scale in zip(axes, scales, strict=True)
@@ -168,7 +133,8 @@ def image_axes(name: str, shape: Shape, *, any_channels: bool = False) -> tuple[
     ):
         raise ValueError(
             f"{name} has shape {shape}, which reads as (..., H, W, C) with {channels} channels, "
-            f"but at most {_MAX_CHANNELS} are allowed; pass {name}[..., None] for a batch of grey images or for "
-            f"channels-first data, and take [..., 0] of the result, or pass jnp.moveaxis({name}, -3, -1)"
+            f"but at most {_MAX_CHANNELS} are allowed:"
+            f"\n  a grey batch, or channels first: pass {name}[..., None], and take [..., 0] of the result"
+            f"\n  channels first, as colour:       pass jnp.moveaxis({name}, -3, -1)"
         )
     return len(shape) - 3, len(shape) - 2

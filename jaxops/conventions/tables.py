@@ -19,8 +19,10 @@ from jaxops.resizing.filters import Filter
 from jaxops.resizing.taps import TableArray, TapTable, array_module
 from layouts.jax_compat import max_dim
 
-
 NEAREST_RULES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+# XLA may compute a traced coordinate twice and round it differently. Coordinates are often whole numbers or
+# simple fractions, so windows step at an irrational offset, where both results agree.
+_WINDOW_MARGIN = math.sqrt(2) / 100
 
 
 def single(value: Any) -> TableArray:
@@ -57,7 +59,7 @@ def picks(input_length: Length, indices: TableArray) -> TapTable:
 
 
 def window(input_length: Length, centres: TableArray, radius: float, width: Any = 1.0) -> TableArray:
-    """For each centre, consecutive indices that cover `radius * width` on both sides of it.
+    """For each centre, consecutive indices that cover all closer to it than `radius * width`.
 
     A traced `width` may not exceed the distance between outputs, unless that is below one.
     """
@@ -66,7 +68,8 @@ def window(input_length: Length, centres: TableArray, radius: float, width: Any 
         taps = math.ceil(2 * radius) * ((input_length - 1) // max_dim(centres.shape[0] - 1, 1) + 1)
     else:
         taps = math.ceil(2 * radius * width)
-    return xp.floor(centres - radius * width).astype(np.int64)[:, None] + xp.arange(taps + 2)
+    first = xp.floor(centres - radius * width + _WINDOW_MARGIN)
+    return first.astype(np.int64)[:, None] + xp.arange(taps + 2)
 
 
 def filtered(input_length: Length, centres: TableArray, filter: Filter, width: Any = 1.0) -> TapTable:
@@ -78,7 +81,7 @@ def filtered(input_length: Length, centres: TableArray, filter: Filter, width: A
 def overlaps(input_length: Length, starts: TableArray, stops: TableArray, width: Any) -> TapTable:
     """Each input weighs as much of its unit cell as lies between an output's start and stop."""
     xp = starts.__array_namespace__()
-    indices = window(input_length, starts + width / 2, 0.5, width)
+    indices = window(input_length, starts + (width - 1) / 2, 0.5, width)
     covered = xp.minimum(stops[:, None], indices + 1) - xp.maximum(starts[:, None], indices)
     return TapTable(input_length, indices[:, 0], xp.maximum(covered, 0))
 

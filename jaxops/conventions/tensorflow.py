@@ -12,6 +12,7 @@ from jaxops.arguments import Length
 from jaxops.conventions import planning, tables
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
+from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.primitive import apply_resampling
@@ -92,7 +93,7 @@ def tf_v1_resize(
     return apply_resampling(images, _plan_v1(images.shape, images.dtype, size, *options))
 
 
-@planning.remembered
+@remembered
 def _plan(shape: Shape, dtype: np.dtype, size: Any, method: Any, antialias: Any, preserve: Any) -> Resampling:
     method = planning.named("method", method, _METHODS, {})
     antialias = arguments.flag("antialias", antialias)
@@ -101,7 +102,7 @@ def _plan(shape: Shape, dtype: np.dtype, size: Any, method: Any, antialias: Any,
     return _plan_v1(shape, dtype, size, method, False, method != "area", preserve)
 
 
-@planning.remembered
+@remembered
 def _plan_v1(
     shape: Shape, dtype: np.dtype, size: Any, method: Any, align_corners: Any, half_pixel: Any, preserve: Any
 ) -> Resampling:

@@ -14,11 +14,11 @@ from jaxops.conventions import planning, tables
 from jaxops.conventions.pillow import WEIGHT_BITS
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
+from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
-from jaxops.resizing.taps import Sampling, TableArray, TapTable, array_module
-from layouts.jax_compat import max_dim
+from jaxops.resizing.taps import Sampling, TapTable, array_module
 
 _RANKS = {
     "nearest": (3, 4, 5),
@@ -64,7 +64,7 @@ def torch_interpolate(
     return apply_resampling(input, _plan(input.shape, input.dtype, size, scale_factor, *options))
 
 
-@planning.remembered
+@remembered
 def _plan(
     shape: Shape,
     dtype: np.dtype,
@@ -83,20 +83,23 @@ def _plan(
     is_bytes = dtype == np.uint8 and mode in _ANTIALIASING
     is_double = dtype == np.float64 or is_bytes
 
-    passes = []
-    for axis, length, factor in zip(range(2, len(shape)), lengths, factors, strict=True):
-        ignores_factor = is_bytes or antialias or mode == "area" or mode.endswith("linear")
-        if length == shape[axis] and (ignores_factor or factor in (None, 1)):
-            continue
-        build, *options = (torch_filtered, factor, mode, align_corners, antialias, is_double)
+    # On an axis that keeps its length, most of torch's kernels copy whatever the factor.
+    copies_same = is_bytes or antialias or mode == "area" or mode.endswith("linear")
+
+    def sampling(before: Length, after: Length, factor: float | None) -> Sampling:
         if mode == "area":
-            build, *options = (torch_area,)
-        elif mode in _UNFILTERED:
+            return Sampling(torch_area, before, after)
+        if mode in _UNFILTERED:
             total = sum(lengths) if len(lengths) == 2 else _SMALL_RESULT + 1
-            build, *options = (torch_nearest, factor, mode == "nearest-exact", total, is_double)
-        elif is_bytes:
-            build = torch_fixed_point
-        passes.append(Pass(axis, Sampling(build, shape[axis], length, tuple(options))))
+            return Sampling(torch_nearest, before, after, (factor, mode == "nearest-exact", total, is_double))
+        options = (factor, mode, align_corners, antialias, copies_same, is_double)
+        return Sampling(torch_fixed_point if is_bytes else torch_filtered, before, after, options)
+
+    passes = [
+        Pass(axis, sampling(shape[axis], length, factor))
+        for axis, length, factor in zip(range(2, len(shape)), lengths, factors, strict=True)
+        if length != shape[axis] or not (copies_same or factor in (None, 1))
+    ]
     if is_bytes:
         rounded = (replace(each, rounding=Rounding(WEIGHT_BITS, dtype)) for each in reversed(passes))
         return Resampling(tuple(rounded), np.dtype(np.int32), dtype)
@@ -108,9 +111,8 @@ def _checked_options(shape: Shape, mode: str, align_corners: Any, antialias: boo
     if len(shape) not in _RANKS[mode]:
         fitting = [name for name, ranks in _RANKS.items() if len(shape) in ranks]
         raise ValueError(
-            f"{mode=} takes an input of rank {' or '.join(map(str, _RANKS[mode]))}, as (N, C, ...), got shape "
-            f"{shape}; add any missing batch and channel axes"
-            + (f", or use one of {fitting}" if fitting else "")
+            f"{mode=} takes (N, C, ...) of rank {' or '.join(map(str, _RANKS[mode]))}, got shape {shape}; "
+            "add any missing batch and channel axes" + (f", or use one of {fitting}" if fitting else "")
         )
     if align_corners is not None and mode in _UNFILTERED:
         raise ValueError(f"{align_corners=} has no meaning with {mode=}; leave it as None")
@@ -168,7 +170,7 @@ def torch_area(input_length: Length, output_length: Length) -> TapTable:
     xp = array_module(input_length, output_length)
     outputs = xp.arange(output_length)
     first, stop = outputs * input_length // output_length, -(-(outputs + 1) * input_length // output_length)
-    taps = xp.arange(max_dim(input_length // output_length, 0) + 2)
+    taps = xp.arange(input_length // output_length + 2)
     return TapTable(input_length, first, (taps < (stop - first)[:, None]).astype(np.float64)).normalized()
 
 
@@ -179,6 +181,7 @@ def torch_filtered(
     mode: str,
     align_corners: bool,
     antialias: bool,
+    copies_same: bool,
     is_double: bool,
 ) -> TapTable:
     xp, before, after, outputs = tables.axis_numbers(input_length, output_length)
@@ -187,9 +190,10 @@ def torch_filtered(
         step = rounded((before - 1) / xp.maximum(after - 1, 1) * (after > 1))
     else:
         step = rounded(before / after if factor is None else 1 / factor)
+        step = xp.where(copies_same & (before == after), 1.0, step)
     if antialias:
         # These centres are half-pixel ones even with align_corners.
-        centres: TableArray = rounded(step * (outputs + 0.5)) - 0.5
+        centres = rounded(step * (outputs + 0.5)) - 0.5
         table = tables.filtered(input_length, centres, _ANTIALIASING[mode], tables.at_least_one(step))
         return table.without_overhang().normalized()
     centres = rounded(step * rounded(outputs) if align_corners else step * rounded(outputs + 0.5) - 0.5)

@@ -1,0 +1,95 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from jaxops.conventions import pillow_resize
+from tests.jaxops.conventions.support import assert_within, few, noise, pairs
+
+Image = pytest.importorskip("PIL.Image", minversion="13")
+
+every_filter = pytest.mark.parametrize("resample", Image.Resampling, ids=lambda each: each.name)
+channels = st.sampled_from([(3,), (), (2,), (4,)])
+
+
+def expected(image, size, resample, box=None):
+    return np.asarray(Image.fromarray(image).resize(size, resample, box))
+
+
+@every_filter
+@few
+@given(before=pairs, size=pairs, channels=channels)
+@example(before=(401, 17), size=(523, 19), channels=(3,))
+def test_bytes_equal_pillow(backend, resample, before, size, channels):
+    image = noise(before + channels, np.uint8)
+    assert_within(pillow_resize(image, size, resample), expected(image, size, resample), 0)
+
+
+@every_filter
+def test_floats_equal_pillow(backend, resample):
+    image, box = noise((41, 21)), (0.7, 3, 20.1, 33.3)
+    assert_within(
+        pillow_resize(image, (47, 13), resample, box), expected(image, (47, 13), resample, box), 1e-5
+    )
+
+
+@given(
+    resample=st.sampled_from(Image.Resampling),
+    size=pairs,
+    channels=channels,
+    across=st.lists(st.integers(0, 31) | st.floats(0, 31), min_size=2, max_size=2).map(sorted),
+    down=st.lists(st.integers(0, 23) | st.floats(0, 23), min_size=2, max_size=2).map(sorted),
+)
+@example(resample=Image.Resampling.MKS2013, size=(7, 4), channels=(4,), across=[2, 9], down=[1, 5])
+@example(resample=Image.Resampling.MKS2013, size=(7, 9), channels=(), across=[2, 9], down=[1, 5])
+@example(resample=Image.Resampling.MKS2013, size=(31, 9), channels=(), across=[0, 31], down=[0, 23])
+@example(resample=Image.Resampling.BICUBIC, size=(31, 23), channels=(4,), across=[0, 31], down=[0, 23])
+def test_box(backend, resample, size, channels, across, down):
+    image, box = noise((23, 31, *channels), np.uint8), (across[0], down[0], across[1], down[1])
+    assert_within(pillow_resize(image, size, resample, box), expected(image, size, resample, box), 0)
+
+
+def test_stripes_need_the_rounding_between_passes(backend):
+    stripes = (np.indices((8, 8)).sum(axis=0) // 2 % 2 * 255).astype(np.uint8)
+    resized = pillow_resize(stripes, (13, 13))
+    assert_within(resized, expected(stripes, (13, 13), Image.BICUBIC), 0)
+    assert abs(pillow_resize(stripes.astype(np.float32), (13, 13)).clip(0, 255) - resized).max() > 10
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_every_pair_of_colour_and_alpha(backend, count):
+    colour, alpha = np.indices((256, 256), np.uint8)
+    image = np.stack([colour] * (count - 1) + [alpha], axis=-1)
+    for resample in (Image.BOX, Image.LANCZOS):
+        assert_within(pillow_resize(image, (512, 256), resample), expected(image, (512, 256), resample), 0)
+
+
+@pytest.mark.parametrize("width", [79, 80, 81])
+def test_pass_order(width):
+    image = noise((100, 100), np.uint8)
+    assert_within(pillow_resize(image, (width, 60)), expected(image, (width, 60), Image.BICUBIC), 0)
+    in_two_steps = expected(expected(image, (width, 100), Image.BICUBIC), (width, 60), Image.BICUBIC)
+    assert_within(pillow_resize(image, (width, 60), width_first=True), in_two_steps, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, bool])
+@pytest.mark.parametrize(("resample", "tolerance"), [(Image.NEAREST, 0), (Image.BICUBIC, 1)])
+def test_other_image_modes(backend, dtype, resample, tolerance):
+    image = noise((286, 234)) > 0 if dtype is bool else noise((286, 234), np.uint16).astype(dtype)
+    resized = pillow_resize(image, (26, 111), resample)
+    assert_within(resized, expected(image, (26, 111), resample), 0 if dtype is bool else tolerance)
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_batches(backend, count):
+    images = noise((2, 3, 9, 11, count), np.uint8)
+    each = [expected(image.squeeze(), (5, 14), Image.LANCZOS) for image in images.reshape(6, 9, 11, count)]
+    resized = np.reshape(each, (2, 3, 14, 5, count))
+    assert_within(pillow_resize(images, (5, 14), "Lanczos"), resized, 0)
+    assert_within(jax.vmap(lambda batch: pillow_resize(batch, (5, 14), 1))(images), resized, 0)
+
+
+def test_takes_a_pillow_image():
+    image = Image.fromarray(noise((9, 11, 3), np.uint8))
+    assert_within(pillow_resize(image, (4, 6), None), image.resize((4, 6)), 0)
