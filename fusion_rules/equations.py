@@ -21,6 +21,7 @@ ANCHORS = {
     "dot_general": "matmul",
     "reduce_window_max": "max pool",
     "reduce_window_min": "min pool",
+    "integer_pool": "integer pool",
     "reduce_window_sum": "sum pool",
 }
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})

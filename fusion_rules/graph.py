@@ -98,7 +98,12 @@ class Node:
     @cached_property
     def post_ops(self) -> PostOps | None:
         """This node as elementwise steps, if it is elementwise."""
-        return equations.as_post_ops(self.eqn) if self.is_pure else None
+        if not self.name.startswith("jaxops."):
+            return equations.as_post_ops(self.eqn) if self.is_pure else None
+        key = self.params["op"], *(value.aval for value in self.inputs)
+        if key not in self.graph.flattened_ops:
+            self.graph.flattened_ops[key] = equations.as_post_ops(self.eqn)
+        return self.graph.flattened_ops[key]
 
     def rebind(self, *operands: Any, **changed_params: Any) -> Any:
         """Applies this node's op to other operands."""
@@ -157,6 +162,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.is_changed = False
         self.network_flags: set[str] = parent.network_flags if parent else set()
+        self.flattened_ops: dict[Any, PostOps | None] = {}  # Flattening an op of jaxops takes a trace.
         self._outputs: list[Value] = []
 
     @property

@@ -99,24 +99,9 @@ def _reduce(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
     return constant.squeeze(tuple(node.params["axes"]))
 
 
-def pool(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
-    geometry = zip(
-        *(node.params[key] for key in ("window_dimensions", "window_strides", "padding", "base_dilation")),
-        strict=True,
-    )
-    pooled = [
-        axis
-        for axis, (size, stride, pads, gap) in enumerate(geometry)
-        if (size, stride, *pads, gap) != (1, 1, 0, 0, 1)
-    ]
-    require_uniform(constant, pooled, "pooled")
-    return constant
-
-
 CONSTANT_MOVES: dict[str, Callable[[Node, int, np.ndarray], Any]] = {
     **dict.fromkeys(("reshape", "squeeze"), _reshape),
     **dict.fromkeys(("reduce_max", "reduce_min"), _reduce),
-    **dict.fromkeys(("reduce_window_max", "reduce_window_min"), pool),
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
     "rev": lambda node, _, constant: np.flip(constant, tuple(node.params["dimensions"])),

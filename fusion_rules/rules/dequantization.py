@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,12 @@ import numpy as np
 from fusion_rules.graph import Node, Value
 from fusion_rules.rules.recognition import Affine, as_affine, jaxops_op
 from fusion_rules.views import before_retyping, unbroadcast
+from jaxops.backends import current_backend
 from jaxops.casting import is_float
 from jaxops.elementwise.op import Op, Traced, takes_operands
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.quantization.conversions import Conversion
+from jaxops.quantization.params import QParams
 
 _MAX_LEVELS = 256
 
@@ -51,15 +54,17 @@ class Dequantization(NamedTuple):
             return self.source
         # The op itself numbers the levels, so that ties fall as they did.
         node, first = self.nodes[-1], float(np.iinfo(self.integer_dtype).min)
-        levels = node.rebind(*self.source, first, first + node.params["op"].function.levels - 1)
-        return jnp.round(levels).astype(self.integer_dtype)
+        op = replace(
+            node.params["op"], dtype=self.integer_dtype, output_params=QParams(1, 0, self.integer_dtype)
+        )
+        return node.rebind(*self.source, first, first + op.function.levels - 1, op=op)
 
     def with_constants(self, move: Callable[[np.ndarray], np.ndarray]) -> Dequantization:
         return self._replace(scale=move(self.scale), zero_point=move(self.zero_point))
 
     def applied_to(self, values: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
         """As one equation, which this module recognises again."""
-        op = Op(Conversion("dequantize"), dtype or self.dtype, (Traced.PARAMS,))
+        op = Op(Conversion("dequantize"), dtype or self.dtype, (Traced.PARAMS,), backend=current_backend())
         constants = (each.reshape(()) if each.size == 1 else each for each in self.constants)
         result = elementwise_p.bind(values, *constants, op=op)
         return result if self.mask is None else jnp.where(self.mask, result, 0)
@@ -109,7 +114,12 @@ def _from_op(node: Node) -> Dequantization | None:
 
 def _from_fake_quantize(node: Node) -> Dequantization | None:
     op: Any = jaxops_op(node)
-    if op.is_masked or node.inputs[0].shape != node.output.shape or op.function.levels > _MAX_LEVELS:
+    if (
+        op.is_masked
+        or op.output_params
+        or node.inputs[0].shape != node.output.shape
+        or op.function.levels > _MAX_LEVELS
+    ):
         return None
     found = Dequantization([node], node.inputs[:3], np.dtype(np.uint8), None, None)
     ranges = [unbroadcast(value, node.output.ndim).constant for value in node.inputs[1:]]

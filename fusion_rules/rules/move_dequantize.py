@@ -25,6 +25,7 @@ from fusion_rules.rules.dequantization import Dequantization, as_dequantization
 from fusion_rules.rules.recognition import RELU, Bounds
 from fusion_rules.sources import label_of, mention
 from jaxops.casting import saturating_cast
+from jaxops.fusion.integer_pool import integer_pool
 from jaxops.resizing.primitive import resize_p
 
 _CLAMPS = (
@@ -106,6 +107,20 @@ def past_selection(dequantization: Dequantization, node: Node, others: list[jax.
         )
         for index, result in enumerate(results)
     ]
+
+
+@_moves(
+    ["reduce_window_max", "reduce_window_min"],
+    guards.same_within_windows,
+    guards.no_negative_scale,
+    guards.no_fill,
+)
+def past_max_pool(dequantization: Dequantization, node: Node) -> jax.Array:
+    keys = ("window_dimensions", "window_strides", "padding", "window_dilation")
+    windows = tuple(zip(*(node.params[key] for key in keys), strict=True))
+    return dequantization.applied_to(
+        integer_pool(dequantization.integers(), windows, node.name.endswith("max"))
+    )
 
 
 @_moves(["reduce_window_sum"], guards.same_within_windows, guards.no_counted_padding)
@@ -214,6 +229,7 @@ def past_pad(dequantization: Dequantization, node: Node) -> jax.Array:
 RULES = (
     past_resize,
     past_selection,
+    past_max_pool,
     past_average_pool,
     past_relu,
     past_clamp,

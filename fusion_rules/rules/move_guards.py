@@ -10,7 +10,7 @@ import numpy as np
 from fusion_rules import views
 from fusion_rules.definitions import guard
 from fusion_rules.graph import Node, Value
-from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, pool, require_uniform
+from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, require_uniform
 from fusion_rules.rules.dequantization import Dequantization
 from fusion_rules.rules.recognition import Bounds
 from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, is_interpolate_v1
@@ -125,7 +125,10 @@ def no_fill(node: Node) -> str | None:
 
 @guard
 def same_within_windows(constants: list[np.ndarray], node: Node) -> str | None:
-    return _why_not(lambda constant: pool(node, 0, constant), constants)
+    keys = ("window_dimensions", "window_strides", "padding", "base_dilation")
+    windows = zip(*(node.params[key] for key in keys), strict=True)
+    pooled = [axis for axis, window in enumerate(windows) if window != (1, 1, (0, 0), 1)]
+    return _why_not(lambda constant: require_uniform(constant, pooled, "pooled"), constants)
 
 
 @guard

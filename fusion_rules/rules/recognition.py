@@ -10,6 +10,7 @@ import numpy as np
 from fusion_rules import views
 from fusion_rules.graph import Node, Value
 from jaxops.casting import is_float
+from jaxops.elementwise.activations import Activation
 from jaxops.elementwise.op import Op
 from jaxops.fusion.post_ops import Step
 
@@ -138,8 +139,5 @@ def _clamp_primitive(name: str, arguments: Sequence[Any]) -> Bounds | None:
 def _clamp_by_jaxops(node: Node, op: Op, data: Value, bounds: Bounds) -> Bounds | None:
     if node.name != "jaxops.activation":
         return _clamp_primitive(node.name, [bounds if x is data else _scalar(x) for x in data_inputs(node)])
-    function: Any = op.function
-    a, b = function.a, function.b
-    limits = {"relu": RELU, "bounded_relu": (0, a), "lu_bounded_relu": (b, a), "clamp": (a, b)}
-    limit = limits.get(function.kind, (None,))
-    return None if None in limit else bounds.clamped(*limit)
+    limits = op.function.bounds if isinstance(op.function, Activation) and len(op.input_params) == 1 else None
+    return bounds.clamped(*limits) if limits else None

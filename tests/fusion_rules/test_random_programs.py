@@ -1,6 +1,6 @@
 """Seeded random programs must agree with their unoptimized selves.
 
-Ops that jump (quantize, comparisons) can land one step away after a reassociation, so a few elements may differ.
+Ops that jump, such as quantize, can land one step away after a reassociation, so a few elements may differ.
 """
 
 import os
