@@ -6,22 +6,30 @@ import jax
 from absl import logging
 
 from jaxops.kernels import ffi_layout
-from jaxops.kernels.cpu import runtime
+from jaxops.kernels.cpu import runtime as cpu_runtime
 from jaxops.kernels.cpu.resize.kernel import resize_kernel
 from jaxops.kernels.cpu.targets import host_target
+from jaxops.kernels.cuda import driver
+from jaxops.kernels.cuda import runtime as cuda_runtime
+from jaxops.kernels.cuda.kernel import write_kernel
+from jaxops.kernels.cuda.launches import launches
 from jaxops.kernels.problem import Problem
 from layouts import jax_compat
 
-KERNEL_PLATFORMS = ("cpu",)
+KERNEL_PLATFORMS = ("cpu", "cuda")
 MAX_INPUTS = ffi_layout.MAX_BUFFERS - 1
 
 
 def why_unavailable(platform: str) -> str | None:
     """Why no kernel runs on this platform of this machine, if none does."""
+    platform = "cuda" if platform == "gpu" else platform  # as JAX's devices call it
     if platform not in KERNEL_PLATFORMS:
         return f"there are no kernels for the {platform} platform"
     if reason := ffi_layout.why_unknown(ffi_layout.header()):
         return _warn_once(reason)
+    if platform == "cuda":
+        gpu = driver.gpu_or_reason()
+        return _warn_once(gpu) if isinstance(gpu, str) else None
     if host_target() is None:
         return _warn_once("CPU kernels need AVX2 or NEON, on Linux or macOS")
     return None
@@ -36,11 +44,21 @@ def why_not_here(ctx: jax_compat.LoweringContext) -> str | None:
     return None
 
 
-def run_resize(platform: str, problem: Problem, *inputs: jax.Array) -> jax.Array:
-    target = host_target()
-    assert target is not None
-    result = jax.ShapeDtypeStruct(problem.output_shape, problem.post_ops.dtype)
-    return runtime.call(resize_kernel(problem, target), result, *inputs)
+def run_resize(platform: str, problem: Problem, x: jax.Array, *operands: jax.Array) -> jax.Array:
+    if platform == "cpu":
+        target = host_target()
+        assert target is not None
+        return cpu_runtime.call(resize_kernel(problem, target), _result_type(problem), x, *operands)
+    gpu = driver.gpu_or_reason()
+    assert not isinstance(gpu, str)
+    for plan in launches(problem, gpu):
+        inputs = x, *operands[: len(plan.problem.operand_shapes)]
+        x = cuda_runtime.call(write_kernel(plan, gpu), _result_type(plan.problem), *inputs)
+    return x
+
+
+def _result_type(problem: Problem) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(problem.output_shape, problem.post_ops.dtype)
 
 
 @functools.cache

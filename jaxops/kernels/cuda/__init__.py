@@ -1,0 +1,1 @@
+"""Resize kernels for NVIDIA GPUs, generated as PTX and launched through the driver alone."""

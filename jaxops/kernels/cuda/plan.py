@@ -1,0 +1,172 @@
+"""`Plan`: how a kernel divides a problem among blocks, stages and threads.
+
+A block computes one tile of the result. The tile passes through stages, with shared memory between them.
+A stage applies any number of passes as a product of their taps; with none, it only copies.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxops.kernels.cuda.device import VECTOR_BYTES, Launch
+from jaxops.kernels.grid import Grid
+from jaxops.kernels.ir.values import I32, I64
+from jaxops.kernels.problem import Problem
+
+Box = tuple[int, ...]  # a length for each axis of the grid; the last counts elements, not pixels
+
+_UNROLLED_TAPS = 24
+_LOOP_TAPS = 8
+_UNROLLED_SAMPLES = 256  # bounds the size of the code, and so the time to compile it
+_LOADS_IN_FLIGHT = 8
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return a + -a % b
+
+
+class Stage(NamedTuple):
+    """A thread takes `groups` far-apart vectors of `width` elements through `run` steps along `walk`."""
+
+    axes: tuple[int, ...]  # in the order of their passes
+    walk: int
+    width: int = 1
+    groups: int = 1
+    run: int = 1
+    slides: bool = False  # whether the last pass is along `walk`, and keeps its inputs in registers
+
+    @property
+    def lanes(self) -> int:
+        return self.width * self.groups
+
+    def steps(self, box: Box) -> int:
+        """All runs have one length, so the last may overlap its neighbour."""
+        return ceil_div(box[self.walk], ceil_div(box[self.walk], self.run))
+
+    def items(self, box: Box) -> Box:
+        """How many shares of work there are along each axis."""
+        counts = [*box[:-1], ceil_div(box[-1], self.lanes)]
+        counts[self.walk] = ceil_div(box[self.walk], self.run)
+        return tuple(counts)
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    grid: Grid
+    stages: tuple[Stage, ...]
+    tile: tuple[int, ...]  # outputs along each axis; a row of it is whole, or a multiple of every width
+    threads: int
+
+    @cached_property
+    def input_shape(self) -> Box:
+        return self._in_elements([axis.input_length for axis in self.grid.axes])
+
+    @cached_property
+    def output_shape(self) -> Box:
+        return self._in_elements([axis.output_length for axis in self.grid.axes])
+
+    @cached_property
+    def tiles(self) -> tuple[int, ...]:
+        return tuple(
+            ceil_div(axis.output_length, size) for axis, size in zip(self.grid.axes, self.tile, strict=True)
+        )
+
+    @property
+    def realigns(self) -> bool:
+        """Whether rows of the result are so misaligned that vectors reach them through shared memory."""
+        return self.output_shape[-1] % self.stages[-1].width != 0
+
+    @property
+    def input_alignment(self) -> int:
+        """A tile's window into a resized row starts at a multiple of this many elements."""
+        first = self.stages[0]
+        is_aligned = self.grid.row_axis not in first.axes and self.input_shape[-1] % first.width == 0
+        return first.width if is_aligned else 1
+
+    @cached_property
+    def boxes(self) -> list[Box]:
+        """What a block reads, and then what each stage makes of it."""
+        outputs = self._in_elements(list(self.tile))
+        windows = [axis.inputs_for(size) for axis, size in zip(self.grid.axes, self.tile, strict=True)]
+        box, alignment = list(self._in_elements(windows)), self.input_alignment
+        if self.grid.row.table:
+            slack = alignment - math.gcd(alignment, self.grid.channels)
+            box[-1] = min(round_up(box[-1] + slack, alignment), self.input_shape[-1])
+        boxes = [tuple(box)]
+        for stage in self.stages:
+            boxes.append(
+                tuple(outputs[axis] if axis in stage.axes else n for axis, n in enumerate(boxes[-1]))
+            )
+        return boxes
+
+    @cached_property
+    def dtypes(self) -> list[np.dtype]:
+        """Of the input, and of each stage's results."""
+        dtypes = [self.problem.work_dtype if self.problem.copies else self.problem.input_dtype]
+        for stage in self.stages[:-1]:
+            rounding = self.grid.axes[stage.axes[-1]].rounding if stage.axes else None
+            if rounding and rounding.saturate_to is not None:
+                dtypes.append(np.dtype(rounding.saturate_to))
+            else:
+                dtypes.append(self.problem.work_dtype if stage.axes else dtypes[-1])
+        return [*dtypes, self.problem.post_ops.dtype]
+
+    @cached_property
+    def shared_shapes(self) -> list[Box]:
+        """Of the stages that write shared memory. Rows are padded to whole vectors of writer and reader."""
+        widths = [stage.width for stage in self.stages] + [1] * self.realigns
+        return [
+            (*box[:-1], round_up(box[-1], max(writer, reader)))
+            for box, writer, reader in zip(self.boxes[1:], widths, widths[1:], strict=False)
+        ]
+
+    @cached_property
+    def shared_halves(self) -> tuple[int, int]:
+        """Stages take turns to write two regions of shared memory, of these many bytes."""
+        pairs = zip(self.shared_shapes, self.dtypes[1:], strict=False)
+        sizes = [round_up(math.prod(shape) * dtype.itemsize, VECTOR_BYTES) for shape, dtype in pairs]
+        return max(sizes[::2], default=0), max(sizes[1::2], default=0)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(math.prod(self.tiles), self.threads, sum(self.shared_halves))
+
+    @property
+    def index_dtype(self) -> np.dtype:
+        elements = max(math.prod(self.input_shape), math.prod(self.output_shape))
+        weights = max((each.table.weights.size for each in self.problem.passes), default=0)
+        return I32 if max(elements, 2 * weights) < 2**31 - 2**16 else I64
+
+    def taps(self, axis: int) -> int:
+        table = self.grid.axes[axis].table
+        return table.taps if table else 1
+
+    def unrolling(self, stage: Stage) -> dict[int, int]:
+        """For each pass of `stage`, how many taps are written out. A loop repeats them if there are more."""
+        room, unrolling = _UNROLLED_SAMPLES // stage.lanes, {}
+        for axis in stage.axes:
+            taps = self.taps(axis)
+            if taps > min(room, _UNROLLED_TAPS):
+                taps = min(_LOOP_TAPS, 1 << (max(room // 2, 1)).bit_length() - 1)
+            unrolling[axis], room = taps, max(room // taps, 1)
+        return unrolling
+
+    def steps_at_once(self, stage: Stage, box: Box) -> int:
+        """A step with few loads would leave memory idle, so several are written out together."""
+        taps = math.prod(map(self.taps, stage.axes))
+        loads = taps * (stage.lanes if self.grid.row_axis in stage.axes else stage.groups)
+        most = 1 if stage.slides else min(_LOADS_IN_FLIGHT // loads, 64 // (taps * stage.lanes))
+        return min(max(most, 1), stage.steps(box))
+
+    def _in_elements(self, lengths: list[int]) -> Box:
+        return (*lengths[:-1], lengths[-1] * self.grid.channels)

@@ -1,0 +1,76 @@
+"""The way from the last stage's sums to the result: the cast, the post-ops, and aligned stores."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from jaxops.kernels.cuda.device import KernelWriter
+from jaxops.kernels.cuda.memory import Array, Lanes, divide
+from jaxops.kernels.cuda.plan import Plan
+from jaxops.kernels.cuda.stage import Region, Store, each_item
+from jaxops.kernels.ir.conversions import saturating_cast
+from jaxops.kernels.ir.post_op_emitter import emit_post_ops
+from jaxops.kernels.ir.values import BOOL, F32, Value, minimum
+
+
+def finishing_store(writer: KernelWriter, plan: Plan, destination: Array) -> Store:
+    problem = plan.problem
+    loaders = [_operand_loader(writer, plan, number) for number in range(len(problem.operand_shapes))]
+
+    def cast(x: Value) -> Value:
+        if problem.copies:
+            x = x.differs(0) if problem.input_dtype == BOOL else x.view(problem.input_dtype)
+        if x.dtype == F32 and problem.dtype.kind in "iu" and problem.dtype.itemsize < 4:
+            return writer.round_to_narrow(x, problem.dtype)
+        return saturating_cast(x, problem.dtype, bounded=problem.is_bounded)
+
+    def store(coordinates: Sequence[Value], lanes: Lanes) -> None:
+        inputs = zip(map(cast, lanes), *(load(coordinates) for load in loaders), strict=True)
+        results = [emit_post_ops(problem.post_ops, each) for each in inputs]
+        destination.store(destination.locate(coordinates), results)
+
+    return store
+
+
+def emit_realignment(writer: KernelWriter, plan: Plan, tile: Array, region: Region, result: Array) -> None:
+    """Copies a tile to rows that start anywhere: aligned vectors in the middle, and elements at the ends."""
+    (*rows, length), width = region.box, plan.stages[-1].width
+
+    def row_starts(row: Sequence[Value]) -> tuple[Value, Value]:
+        coordinates = [
+            *(start + step for start, step in zip(region.corner, row, strict=False)),
+            region.corner[-1],
+        ]
+        return tile.locate(coordinates), result.locate(coordinates)
+
+    for *row, vector in each_item(writer, plan, [*rows, length // width]):
+        source, target = row_starts(row)
+        column = (-target & width - 1) + vector * width
+        with writer.code.when(column <= length - width):
+            result.store(target + column, tile.load_unaligned(source + column, width))
+    for *row, lane in each_item(writer, plan, [*rows, width]):
+        source, target = row_starts(row)
+        for column in (lane, lane + (length - width)):
+            result.start[target + column] = tile.start[source + column]
+
+
+def _operand_loader(writer: KernelWriter, plan: Plan, number: int) -> Callable[[Sequence[Value]], Lanes]:
+    """Loads what goes with a vector of the result, broadcasting the operand without copying it."""
+    problem, grid, width = plan.problem, plan.grid, plan.stages[-1].width
+    shape = problem.operand_shapes[number]
+    *lengths, pixels = (math.prod(shape[member] for member in axis.members) for axis in grid.axes)
+    channels = math.prod(shape[axis] for axis in problem.inner_axes) if grid.channels > 1 else 1
+    start = writer.input(1 + number, problem.post_ops.input_dtypes[1 + number])
+    operand, row_length = Array(start, (*lengths, pixels * channels)), plan.output_shape[-1]
+
+    def load(coordinates: Sequence[Value]) -> Lanes:
+        *row, column = coordinates
+        offsets = [operand.offset(axis, each) for axis, each in enumerate(row) if lengths[axis] > 1]
+        if pixels * channels == row_length:
+            return operand.load([*offsets, column], width)
+        if pixels * channels == 1:
+            return operand.load(offsets, 1) * width
+        places = [divide(column + lane, grid.channels) for lane in range(width)]
+        columns = [channel if channels > 1 else minimum(pixel, pixels - 1) for pixel, channel in places]
+        return [operand.load([*offsets, each], 1)[0] for each in columns]
+
+    return load

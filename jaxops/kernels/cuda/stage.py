@@ -1,0 +1,161 @@
+"""Writes one stage: each thread's share of a box of outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxops.kernels.cuda.device import KernelWriter
+from jaxops.kernels.cuda.memory import Array, Lanes, divide, split_index
+from jaxops.kernels.cuda.plan import Box, Plan, Stage, ceil_div
+from jaxops.kernels.cuda.taps import Samples, Taps
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.values import Value, maximum, minimum
+
+# store(coordinates, lanes), for a vector of neighbouring elements
+Store = Callable[[Sequence[Value], Lanes], None]
+Summer = Callable[[Samples], Lanes]
+
+
+class Region(NamedTuple):
+    corner: Sequence[Value]
+    box: Box
+
+
+def each_item(writer: KernelWriter, plan: Plan, counts: Sequence[int]) -> Iterator[list[Value]]:
+    """Deals the cells of a box to the block's threads, and yields a cell's coordinates."""
+    code, total = writer.code, math.prod(counts)
+    for thread in writer.threads():
+        first = thread.resized(plan.index_dtype)
+        with code.when(first < total):
+            for item in [first] if total <= plan.threads else code.range(first, total, plan.threads):
+                yield split_index(item, counts)
+
+
+def emit_stage(
+    writer: KernelWriter, plan: Plan, stage: Stage, source: Array, region: Region, store: Store
+) -> None:
+    taps, dtype = {}, source.dtype
+    for axis, per_round in plan.unrolling(stage).items():
+        taps[axis] = Taps(writer, plan.problem, plan.grid.axes[axis], dtype, stage.lanes, per_round)
+        dtype = plan.problem.work_dtype
+    for item in each_item(writer, plan, stage.items(region.box)):
+        share = _Share(plan, stage, taps, source, region, item)
+        if stage.slides:
+            share.slide(store)
+        else:
+            share.step(store)
+
+
+class _Share:
+    """One thread's vectors on their way along the stage's walk. What stays the same is loaded up front."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        stage: Stage,
+        taps: dict[int, Taps],
+        source: Array,
+        region: Region,
+        item: list[Value],
+    ) -> None:
+        self._code, self._plan, self._stage, self._taps, self._source = (
+            item[0].code,
+            plan,
+            stage,
+            taps,
+            source,
+        )
+        (corner, box), row = region, plan.grid.row_axis
+        self._steps, self._at_once = stage.steps(box), plan.steps_at_once(stage, box)
+        item[stage.walk] = minimum(item[stage.walk] * self._steps, box[stage.walk] - self._steps)
+        self._position = [corner[axis] + item[axis] for axis in range(row)]
+
+        across, last = stage.items(box)[-1], ceil_div(box[-1], stage.width) - 1
+        vectors = [
+            item[-1] + start if start + across - 1 <= last else minimum(item[-1] + start, last)
+            for start in range(0, across * stage.groups, across)
+        ]
+        self._columns = [corner[-1] + vector * stage.width for vector in vectors]
+
+        self._summers: dict[int, Summer] = {}
+        base = item[0].like(0)
+        for axis, coordinate in enumerate(self._position):
+            if axis != stage.walk:
+                base += self._enter(axis, coordinate)
+        self._cursors = [base + source.offset(row, column) for column in self._enter_row(region)]
+        self._width = 1 if row in taps else stage.width
+
+    def step(self, store: Store) -> None:
+        """Computes each step from the source alone."""
+        start, at_once = self._position[self._stage.walk], self._at_once
+        rounds = [start] if self._steps == at_once else self._code.range(start, start + self._steps, at_once)
+        for position in rounds:
+            first = minimum(position, start + (self._steps - at_once)) if self._steps % at_once else position
+            outputs = [first + step for step in range(at_once)]
+            results = [self._sum(self._stage.axes, [self._enter(self._stage.walk, each)]) for each in outputs]
+            for output, lanes in zip(outputs, results, strict=True):
+                self._store(store, output, lanes)
+
+    def slide(self, store: Store) -> None:
+        """Keeps the window of the last pass in registers, so that earlier passes see each input once."""
+        code, (*earlier, walk) = self._code, self._stage.axes
+        taps, start = self._taps[walk], self._position[walk]
+
+        def read(position: Value, ahead: int = 0) -> Lanes:
+            terms = [self._source.offset(walk, position), ahead * self._source.stride(walk)]
+            return taps.prepared(self._sum(earlier, terms))
+
+        first = taps.first(start)
+        rows = [read(first, ahead) for ahead in range(taps.count)]
+        window = [[code.variable(x) for x in lanes] for lanes in rows]
+        unread = code.variable(first + taps.count)
+        for output in code.range(start, start + self._steps):
+            first, summer = taps.first(output), taps.summer([output])
+            unread.value = maximum(unread.value, first)
+            with code.repeat() as go_on:
+                go_on(unread.value < first + taps.count)
+                rows = [[each.value for each in variables] for variables in window[1:]] + [read(unread.value)]
+                for variables, lanes in zip(window, rows, strict=True):
+                    for variable, x in zip(variables, lanes, strict=True):
+                        variable.value = x
+                unread.value += 1
+            self._store(store, output, summer(lambda tap: [each.value for each in window[sum(tap)]]))
+
+    def _enter(self, axis: int, output: Value) -> Value:
+        """Gets ready to compute this output of a leading axis, and returns the offset of its first input."""
+        if axis not in self._taps:
+            return self._source.offset(axis, output)
+        self._summers[axis] = self._taps[axis].summer([output])
+        return self._source.offset(axis, self._taps[axis].first(output))
+
+    def _enter_row(self, region: Region) -> list[Value]:
+        """The columns where loads start: one for each vector, or for each lane if the row is resized."""
+        row, channels, width = self._plan.grid.row_axis, self._plan.grid.channels, self._stage.width
+        if row not in self._taps:
+            return self._columns
+        columns = [column + lane for column in self._columns for lane in range(width)]
+        if region.box[-1] % width:
+            columns = [minimum(column, region.corner[-1] + (region.box[-1] - 1)) for column in columns]
+        places = [divide(column, channels) for column in columns]
+        self._summers[row] = self._taps[row].summer([pixel for pixel, _ in places])
+        return [self._taps[row].first(pixel) * channels + channel for pixel, channel in places]
+
+    def _sum(self, axes: Sequence[int], terms: list[Index]) -> Lanes:
+        """The result of the passes along `axes`, with every input moved by the sum of `terms`."""
+        if not axes:
+            return [x for cursor in self._cursors for x in self._source.load([cursor, *terms], self._width)]
+        *earlier, axis = axes
+        stride = self._plan.grid.channels if axis == self._plan.grid.row_axis else self._source.stride(axis)
+
+        def samples(tap: Sequence[Index]) -> Lanes:
+            return self._taps[axis].prepared(self._sum(earlier, [*terms, *(term * stride for term in tap)]))
+
+        return self._summers[axis](samples)
+
+    def _store(self, store: Store, output: Value, lanes: Lanes) -> None:
+        position = [output if axis == self._stage.walk else each for axis, each in enumerate(self._position)]
+        width = self._stage.width
+        for group, column in enumerate(self._columns):
+            store([*position, column], lanes[group * width : (group + 1) * width])
