@@ -35,6 +35,10 @@ class Target:
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    @property
+    def registers(self) -> int:
+        return 16 if self.name == "avx2" else 32
+
     def permute(self, dtype: np.dtype) -> Permute:
         return next(each for each in self.permutes if each.unit <= dtype.itemsize)
 

@@ -83,11 +83,11 @@ def _select_n(which: Value, *cases: Value) -> Value:
     return result
 
 
-def _max(a: Value, b: Value) -> Value:
+def larger(a: Value, b: Value) -> Value:
     return select(b.differs(b), b, maximum(a, b))
 
 
-def _min(a: Value, b: Value) -> Value:
+def smaller(a: Value, b: Value) -> Value:
     return select(b.differs(b), b, minimum(a, b))
 
 
@@ -137,15 +137,15 @@ _ANY: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "add": operator.add,
     "add_any": operator.add,
-    "clamp": lambda low, x, high: _min(_max(x, low), high),
+    "clamp": lambda low, x, high: smaller(larger(x, low), high),
     "eq": Value.equals,
     "ge": operator.ge,
     "gt": operator.gt,
     "integer_pow": _integer_power,
     "le": operator.le,
     "lt": operator.lt,
-    "max": _max,
-    "min": _min,
+    "max": larger,
+    "min": smaller,
     "mul": operator.mul,
     "ne": Value.differs,
     "neg": operator.neg,

@@ -201,6 +201,18 @@ class Pointer:
         value = value.resized(U8) if self.dtype == BOOL else value
         self.code.emit(f"store {value}, {self}, align {align or self.dtype.itemsize}")
 
+    def load_masked(self, mask: Value) -> Value:
+        """Lanes whose mask is false touch no memory, and are zero."""
+        zeros = self.code.constant(0, self._stored, mask.lanes)
+        name = f"llvm.masked.load.{_suffix(zeros)}.p{self.space}"
+        value = self.code.call(name, self, self.code.constant(1, I32), mask, zeros, like=zeros)
+        return value.differs(0) if self.dtype == BOOL else value
+
+    def store_masked(self, value: Value, mask: Value) -> None:
+        value = value.resized(U8) if self.dtype == BOOL else value
+        name = f"llvm.masked.store.{_suffix(value)}.p{self.space}"
+        self.code.call(name, value, self, self.code.constant(1, I32), mask)
+
     def gather(self, offsets: Iterable[Value]) -> Value:
         """One load per lane, so that nothing between the elements is touched."""
         return from_lanes([self[offset] for offset in offsets])
@@ -235,9 +247,13 @@ def minimum(x: Value, bound: Any) -> Value:
 def intrinsic(name: str, *operands: Any) -> Value:
     """Calls `llvm.<name>`, whose operands and result have one type."""
     values = aligned(*operands)
-    first = values[0]
-    suffix = (f"v{first.lanes}" if first.lanes else "") + ("f" if first.dtype.kind == "f" else "i")
-    return first.code.call(f"llvm.{name}.{suffix}{8 * first.dtype.itemsize}", *values, like=first)
+    return values[0].code.call(f"llvm.{name}.{_suffix(values[0])}", *values, like=values[0])
+
+
+def _suffix(value: Value) -> str:
+    """How an intrinsic's name spells the type of `value`."""
+    kind = "f" if value.dtype in (F32, F64) else "i"
+    return f"{f'v{value.lanes}' if value.lanes else ''}{kind}{8 * value.dtype.itemsize}"
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Value:

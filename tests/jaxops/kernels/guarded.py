@@ -29,8 +29,11 @@ def _entry_point(source, machine):
     return _SIGNATURE(*compiler.load(source, machine, "kernel"))
 
 
-def run_guarded(kernel, shape, dtype, *inputs):
-    """The kernel's result. It runs twice: with the buffers' ends guarded, and with their starts."""
+def run_guarded(kernel, shape, dtype, *inputs, defined=None):
+    """The kernel's result. It runs twice: with the buffers' ends guarded, and with their starts.
+
+    `defined` masks the elements that the kernel has to write, if that is not all of them.
+    """
     results = []
     for at_end, junk in ((True, 0xFF), (False, 0x7B)):
         result = np.full(np.prod(shape) * np.dtype(dtype).itemsize, junk, np.uint8).view(dtype).reshape(shape)
@@ -41,6 +44,8 @@ def run_guarded(kernel, shape, dtype, *inputs):
         addresses = np.array([each.ctypes.data for each in buffers], np.int64)
         run = _entry_point(kernel.source, kernel.target.machine)
         run(addresses.ctypes.data, constants.ctypes.data, scratch.ctypes.data, 0, kernel.schedule.tasks)
-        results.append(buffers[0].copy())
+        results.append(
+            buffers[0].copy() if defined is None else np.where(defined, buffers[0], result.dtype.type(0))
+        )
     assert results[0].tobytes() == results[1].tobytes(), "the result depends on uninitialized memory"
     return results[0]

@@ -1,0 +1,98 @@
+"""One register tile of a layer, summed term by term."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxops.kernels.cpu.layers.plan import Plan
+from jaxops.kernels.cpu.layers.products import sum_products, weight_vectors
+from jaxops.kernels.cpu.layers.tensor import Tensor
+from jaxops.kernels.ir.constants import Constants
+from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.post_op_emitter import larger, smaller
+from jaxops.kernels.ir.values import F32, I32, Pointer, Value, minimum, multiply_add, select
+from jaxops.layers.weights import LANES
+
+_MAX_UNROLLED_TAPS = 25
+_MAX_UNROLLED_ROW = 11
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {"max": larger, "min": smaller}
+
+
+def dense_tile(
+    plan: Plan,
+    constants: Constants,
+    source: Tensor,
+    corner: Sequence[Index],
+    weights: Pointer,
+    channel: Index,
+) -> list[Value]:
+    """`corner` is the image, row and column in `source` of the tile's first tap."""
+    layer, lanes, code = plan.layer, plan.lanes, weights.code
+    start, (down, across) = source.at((corner[0], 0, *corner[1:])), layer.slides
+    positions = itertools.product(*map(range, plan.pixels))
+    pixels = [source.pixel_offset(row * down.stride, column * across.stride) for row, column in positions]
+    offsets = constants.array(_term_offsets(plan, source))
+    vectors = weight_vectors(weights, layer.terms, channel, plan.vectors, lanes)
+    group_size = layer.features // layer.groups
+    first = channel // group_size if layer.groups > 1 else 0
+    if plan.groups_spanned == 1:
+        return sum_products(start, pixels, offsets + first * layer.terms, layer.terms, vectors, lanes)
+
+    # Every lane sums over each group that the tile touches in turn, and keeps the sum for its own.
+    kept = [code.variable(code.constant(0, F32, lanes)) for _ in range(len(pixels) * plan.vectors)]
+    last = (minimum(code.value(channel) + plan.vectors * lanes, layer.features) - 1) // group_size
+    for group in code.range(first, last + 1):
+        sums = sum_products(start, pixels, offsets + group * layer.terms, layer.terms, vectors, lanes)
+        for number, (result, total) in enumerate(zip(kept, sums, strict=True)):
+            lanes_before = (group * group_size - channel - number % plan.vectors * lanes).resized(I32)
+            result.value = select(code.vector(range(lanes), I32) >= lanes_before, total, result.value)
+    return [result.value for result in kept]
+
+
+def _term_offsets(plan: Plan, source: Tensor) -> np.ndarray:
+    """For each group, where each term's input lies from the first tap, in the order of the weights."""
+    layer, (down, across) = plan.layer, plan.layer.slides
+    channels = np.arange(layer.shape[1]).reshape(layer.groups, -1, 1, 1)
+    rows, columns = np.arange(down.size)[:, None] * down.dilation, np.arange(across.size) * across.dilation
+    offsets = np.zeros((*channels.shape[:2], down.size, across.size), np.int64)
+    offsets += source.strides[1].offset(channels) + source.pixel_offset(rows, columns)
+    return offsets if layer.weights_order == "OIHW" else offsets.transpose(0, 2, 3, 1)
+
+
+def lanewise_tile(
+    plan: Plan, source: Tensor, corner: Sequence[Index], weights: Pointer | None, channel: Index
+) -> list[Value]:
+    """For depthwise convolution and pools, whose every lane reads its own channel."""
+    layer, lanes, code, (down, across) = plan.layer, plan.lanes, source.start.code, plan.layer.slides
+    image, top, left = corner
+    combine = _COMBINE.get(layer.kind, operator.add)
+    rows: Index = (
+        down.size if layer.taps <= _MAX_UNROLLED_TAPS or down.size == 1 else code.constant(down.size)
+    )
+    columns: Index = across.size if across.size <= _MAX_UNROLLED_ROW else code.constant(across.size)
+
+    def add_row(row: Index, sums: list[Value] | None) -> list[Value]:
+        # A long row gets sums of its own, which keeps the mean of a large image accurate.
+        is_long = isinstance(columns, Value)
+
+        def add_tap(column: Index, totals: list[Value] | None) -> list[Value]:
+            totals = sums if totals is None and not is_long else totals
+            y, x = top + row * down.dilation, left + column * across.dilation
+            samples = [
+                source.load((image, channel, y, x + n * across.stride), lanes) for n in range(plan.pixels[1])
+            ]
+            if weights is None:
+                return samples if totals is None else list(map(combine, totals, samples))
+            (vector,) = weight_vectors(weights, layer.terms, channel, 1, lanes)
+            weight = convert((vector + (row * across.size + column) * LANES).load(lanes), F32)
+            if totals is None:
+                return [weight * sample for sample in samples]
+            return [multiply_add(weight, *pair) for pair in zip(samples, totals, strict=True)]
+
+        totals = code.fold(columns, add_tap)
+        return list(map(combine, sums, totals)) if is_long and sums else totals
+
+    return code.fold(rows, add_row)

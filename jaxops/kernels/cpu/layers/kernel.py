@@ -1,0 +1,142 @@
+"""Writes a layer's kernel. A task is one group of output channels in one box of one image."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from jaxops.kernels.cpu.layers.direct import dense_tile, lanewise_tile
+from jaxops.kernels.cpu.layers.plan import Plan, best_plan
+from jaxops.kernels.cpu.layers.results import Results
+from jaxops.kernels.cpu.layers.staging import Staging, staged_bytes
+from jaxops.kernels.cpu.layers.tensor import Tensor
+from jaxops.kernels.cpu.layers.winograd import Winograd, winograd_bytes
+from jaxops.kernels.cpu.runtime import Kernel, KernelWriter, Schedule
+from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.values import F32, Value, minimum
+from jaxops.layers.definition import Inputs
+from jaxops.layers.layer import Layer, Shape, Slide
+from layouts import Layout
+
+_CYCLES_PER_BYTE = 0.04
+
+
+@functools.lru_cache(maxsize=128)
+def layer_kernel(layer: Layer, target: Target) -> Kernel:
+    return write_kernel(best_plan(as_one_row(layer), target))
+
+
+def as_one_row(layer: Layer) -> Layer:
+    """A pointwise layer does not care where rows end, and one long row fills register tiles best."""
+    pixels = layer.shape[2:]
+    if layer.slides != (Slide(), Slide()) or any(
+        shape[2:] not in (pixels, (1, 1)) for shape in layer.operand_shapes
+    ):
+        return layer
+
+    def flat(shape: Shape) -> Shape:
+        return *shape[:2], 1, shape[2] * shape[3]
+
+    return replace(layer, shape=flat(layer.shape), operand_shapes=tuple(map(flat, layer.operand_shapes)))
+
+
+def write_kernel(plan: Plan) -> Kernel:
+    layer = plan.layer
+    result_bytes = math.prod(layer.target.physical_shape(layer.output_shape)) * layer.post_ops.dtype.itemsize
+    traffic = result_bytes + 4 * (math.prod(layer.shape) + layer.features * layer.terms)
+    cycles, scratch_bytes = (
+        plan.cycles + traffic * _CYCLES_PER_BYTE,
+        staged_bytes(plan) + winograd_bytes(plan),
+    )
+    writer = KernelWriter(plan.target, Schedule.of(plan.tasks, cycles, scratch_bytes, result_bytes))
+    tasks = _Tasks(plan, writer)
+    for task in writer.code.range(writer.first_task, writer.stop_task):
+        tasks.emit(task)
+    return writer.finish()
+
+
+class _Tasks:
+    def __init__(self, plan: Plan, writer: KernelWriter) -> None:
+        self._plan, self._writer, layer = plan, writer, plan.layer
+        dtypes = [layer.input_dtype] * (1 + layer.weights_count + layer.is_scaled) + [
+            *layer.post_ops.input_dtypes[1:]
+        ]
+        inputs = Inputs.of(layer, [writer.input(number, dtype) for number, dtype in enumerate(dtypes)])
+        self._weights = inputs.weights[0] if inputs.weights else None
+        self._source = Tensor.of(inputs.data, layer.shape, layer.source)
+        self._results = Results(plan, writer.result(layer.post_ops.dtype), inputs.operands)
+        scale = Tensor.of(inputs.scale, (*layer.shape[:2], 1, 1), Layout("byxf")) if layer.is_scaled else None
+        self._staging = Staging(plan, self._source, scale, writer.scratch) if plan.is_staged else None
+        self._staged_box = writer.code.variable(writer.code.constant(-1))
+        self._winograd = None
+        if layer.winograd:
+            memory = writer.scratch + staged_bytes(plan)
+            self._winograd = Winograd(plan, writer.constants, inputs.weights[1].to(F32), memory)
+
+    def emit(self, task: Value) -> None:
+        plan, layer, code = self._plan, self._plan.layer, self._writer.code
+        box, group = self._box_and_group(task)
+        channel = minimum(group * plan.vectors, plan.vector_count - plan.vectors) * plan.lanes
+        image = box // math.prod(plan.boxes)
+        start = box // plan.boxes[1] % plan.boxes[0] * plan.box[0], box % plan.boxes[1] * plan.box[1]
+        # The last register tile of an axis moves back to end at the edge, so its box must too.
+        ends = zip(start, layer.output_shape[2:], plan.box, strict=True)
+        origin = start if layer.winograd else [minimum(at, length - size) for at, length, size in ends]
+
+        if self._staging:
+            corner = [
+                at * slide.stride - slide.before for at, slide in zip(origin, layer.slides, strict=True)
+            ]
+            if layer.is_lanewise:
+                self._staging.stage(image, corner, (channel, channel + 1))
+            else:
+                with code.when(self._staged_box.value.differs(box)):
+                    self._staged_box.value = box
+                    self._staging.stage(image, corner, (0, layer.shape[1]))
+                    if self._winograd:
+                        self._winograd.transform_inputs(self._staging.tensor)
+        if self._winograd and self._staging:
+            with code.when(self._staging.is_tame):
+                self._winograd.finish_channels(self._results, (image, channel, *start))
+            # The transforms would spread a NaN over whole tiles, and turn infinities into NaNs.
+            with code.when(~self._staging.is_tame):
+                self._sum_box(replace(plan, pixels=(1, 1)), (image, channel, *start), origin)
+        else:
+            self._sum_box(plan, (image, channel, *start), origin)
+
+    def _box_and_group(self, task: Value) -> tuple[Value, Value]:
+        plan, groups = self._plan, self._plan.channel_groups
+        if plan.layer.is_lanewise and plan.layer.source.blocks:  # in the order of memory
+            per_image = math.prod(plan.boxes)
+            return task // (per_image * groups) * per_image + task % per_image, task // per_image % groups
+        if plan.groups_outermost:
+            return task % (plan.tasks // groups), task // (plan.tasks // groups)
+        return task // groups, task % groups
+
+    def _sum_box(self, plan: Plan, corner: Sequence[Index], origin: Sequence[Index]) -> None:
+        code, layer, (image, channel, *start) = self._writer.code, plan.layer, corner
+
+        def tiles(axis: int) -> Iterator[Value]:
+            length, step = layer.output_shape[2 + axis], plan.pixels[axis]
+            stop = minimum(start[axis] + plan.box[axis], length)
+            return (minimum(at, length - step) for at in code.range(start[axis], stop, step))
+
+        for top in tiles(0):
+            for left in tiles(1):
+                source, first_tap = self._first_tap(image, (top, left), origin)
+                if layer.is_lanewise:
+                    sums = lanewise_tile(plan, source, first_tap, self._weights, channel)
+                else:
+                    assert self._weights is not None
+                    sums = dense_tile(plan, self._writer.constants, source, first_tap, self._weights, channel)
+                self._results.store_tile((image, channel, top, left), sums, (*plan.pixels, plan.vectors))
+
+    def _first_tap(
+        self, image: Index, output: Sequence[Index], origin: Sequence[Index]
+    ) -> tuple[Tensor, list[Index]]:
+        """The tensor that sums read, and the image, row and column in it of the first tap of `output`."""
+        axes = list(zip(output, origin, self._plan.layer.slides, strict=True))
+        if self._staging:
+            return self._staging.tensor, [0, *((at - first) * slide.stride for at, first, slide in axes)]
+        return self._source, [image, *(at * slide.stride - slide.before for at, _, slide in axes)]

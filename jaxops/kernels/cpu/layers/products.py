@@ -1,0 +1,36 @@
+"""The one register-tiled inner loop, which serves dense, grouped and pointwise convolution and matmul."""
+
+from collections.abc import Sequence
+
+from jaxops.kernels.cpu.layers.tensor import Stride
+from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.values import F32, I64, Pointer, Value, multiply_add
+from jaxops.layers.weights import LANES
+
+
+def sum_products(
+    start: Pointer,
+    pixels: Sequence[int],
+    offsets: Pointer,
+    terms: int,
+    weights: Sequence[Pointer],
+    lanes: int,
+) -> list[Value]:
+    """For each pixel and then each vector of weights, the sum of `start[offsets[k] + pixel] * weights[k]`."""
+    code = start.code
+    sums = [[code.variable(code.constant(0, F32, lanes)) for _ in weights] for _ in pixels]
+    for term in code.range(0, terms):
+        samples = start + offsets[term].resized(I64)
+        vectors = [convert((each + term * LANES).load(lanes), F32) for each in weights]
+        for pixel, totals in zip(pixels, sums, strict=True):
+            sample = samples[pixel].splat(lanes)
+            for vector, total in zip(vectors, totals, strict=True):
+                total.value = multiply_add(sample, vector, total.value)
+    return [total.value for totals in sums for total in totals]
+
+
+def weight_vectors(packed: Pointer, terms: int, channel: Index, vectors: int, lanes: int) -> list[Pointer]:
+    """Where the weights start for each vector of output channels from `channel` on."""
+    stride = Stride(LANES, terms * LANES, 1)
+    return [packed + stride.offset(channel + vector * lanes) for vector in range(vectors)]

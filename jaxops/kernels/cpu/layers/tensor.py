@@ -1,0 +1,83 @@
+"""A four-dimensional array in generated code, addressed by logical indices in any layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.values import I32, I64, U64, Pointer, Value
+from jaxops.layers.layer import Shape
+from layouts import Layout
+
+
+class Stride(NamedTuple):
+    """Of one logical axis, which may be split into blocks."""
+
+    block: int
+    between_blocks: int
+    within_block: int = 0
+
+    def offset(self, index: Index) -> Index:
+        if self.block == 1:
+            return index * self.between_blocks if self.between_blocks else 0
+        if isinstance(index, Value):
+            index = index.view(U64)  # so that dividing is shifting
+        offset = index // self.block * self.between_blocks + index % self.block * self.within_block
+        return offset.view(I64) if isinstance(offset, Value) else offset
+
+
+def strides_of(shape: Shape, layout: Layout, physical: Sequence[int]) -> tuple[Stride, ...]:
+    """An axis of length 1 gets stride 0, so that it broadcasts."""
+    steps = {each: math.prod(physical[number + 1 :]) for number, each in enumerate(layout.physical_axes)}
+    return tuple(
+        Stride(
+            layout.blocks.get(axis, 1), steps[axis, None], steps.get((axis, layout.blocks.get(axis, 1)), 0)
+        )
+        if length > 1
+        else Stride(1, 0)
+        for axis, length in enumerate(shape)
+    )
+
+
+class Tensor(NamedTuple):
+    start: Pointer
+    strides: tuple[Stride, ...]
+    channels: int  # that exist in memory, spare lanes included
+
+    @classmethod
+    def of(cls, start: Pointer, shape: Shape, layout: Layout, physical: Sequence[int] = ()) -> Tensor:
+        """`physical` is for an operand, whose axes of length 1 have no spare lanes."""
+        block = layout.blocks.get(1, 1)
+        return cls(
+            start,
+            strides_of(shape, layout, physical or layout.physical_shape(shape)),
+            -(-shape[1] // block) * block,
+        )
+
+    def at(self, index: Sequence[Index]) -> Pointer:
+        pointer = self.start
+        for stride, position in zip(self.strides, index, strict=True):
+            pointer += stride.offset(position)
+        return pointer
+
+    def pixel_offset(self, rows: Index, columns: Index) -> Index:
+        return self.strides[2].offset(rows) + self.strides[3].offset(columns)
+
+    def load(self, index: Sequence[Index], lanes: int) -> Value:
+        """Consecutive channels. Those past the last are zero."""
+        if self.channels % lanes == 0:
+            return self.at(index).load(lanes)
+        return self.at(index).load_masked(self._present(index[1], lanes))
+
+    def store(self, index: Sequence[Index], vector: Value) -> None:
+        lanes = vector.lanes or 1
+        if self.channels % lanes == 0:
+            self.at(index).store(vector)
+        else:
+            self.at(index).store_masked(vector, self._present(index[1], lanes))
+
+    def _present(self, channel: Index, lanes: int) -> Value:
+        code = self.start.code
+        return code.vector(range(lanes), I32) < code.value(self.channels - channel).resized(I32)

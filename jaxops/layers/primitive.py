@@ -1,0 +1,93 @@
+"""The `layer` equation. Only the pass makes it, and the pass takes derivatives from the original program."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from absl import logging
+
+from jaxops.derivatives import jvp_of, transpose_of
+from jaxops.kernels import platforms
+from jaxops.kernels.cpu import runtime
+from jaxops.kernels.cpu.layers.kernel import layer_kernel
+from jaxops.kernels.cpu.targets import host_target
+from jaxops.layers.definition import Inputs, compute
+from jaxops.layers.layer import Layer
+from layouts import jax_compat
+from layouts.jax_compat import LoweringContext, ShapedArray
+from layouts.layout import PhysicalAxis
+
+
+def apply_layer(layer: Layer, *arguments: Any) -> jax.Array:
+    return layer_p.bind(*arguments, layer=layer)
+
+
+def _definition(layer: Layer) -> Callable[..., jax.Array]:
+    return functools.partial(compute, layer)
+
+
+def _result_type(*arguments: ShapedArray, layer: Layer) -> ShapedArray:
+    if any(not each.sharding.mesh.empty for each in arguments):
+        return jax.make_jaxpr(_definition(layer))(*arguments).out_avals[0]
+    return ShapedArray(layer.target.physical_shape(layer.output_shape), layer.post_ops.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(layer: Layer) -> Callable[..., jax.Array]:
+    return jax.jit(functools.partial(apply_layer, layer))
+
+
+def _lower(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
+    return jax_compat.lower_function(ctx, _definition(layer), *arguments)
+
+
+def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
+    target, result = host_target(), ctx.avals_out[0]
+    if (reason := platforms.why_not_here(ctx) or platforms.why_unavailable("cpu")) or target is None:
+        logging.vlog(1, "jaxops: %s runs as plain JAX, since %s", layer, reason)
+        return _lower(ctx, *arguments, layer=layer)
+    call = functools.partial(
+        runtime.call, layer_kernel(layer, target), jax.ShapeDtypeStruct(result.shape, result.dtype)
+    )
+    return jax_compat.lower_function(ctx, call, *arguments)
+
+
+def _batch(arguments: Any, axes: Any, *, layer: Layer) -> tuple[jax.Array, int]:
+    """Folds the new axis into the layer's own batch, where the layouts have that outermost."""
+    inputs, mapped = Inputs.of(layer, arguments), Inputs.of(layer, axes)
+    count, batch = 0 if mapped.data is None else inputs.data.shape[mapped.data], layer.shape[0]
+    folds = all(
+        each.physical_axes[0] == PhysicalAxis(0) and 0 not in each.blocks
+        for each in (layer.source, layer.target)
+    )
+    if not (folds and isinstance(count, int) and count) or any(axis is not None for axis in mapped.weights):
+        return jax.vmap(_definition(layer), tuple(axes))(*arguments), 0
+
+    def folded(x: jax.Array, axis: int | None) -> jax.Array:
+        x = jax_compat.batch_to_front(x, axis)
+        return jnp.broadcast_to(x, (count, batch, *x.shape[2:])).reshape(count * batch, *x.shape[2:])
+
+    operands = [
+        x if axis is None and x.shape[0] == 1 else folded(x, axis)
+        for x, axis in zip(inputs.operands, mapped.operands, strict=True)
+    ]
+    shapes = tuple((len(x), *shape[1:]) for x, shape in zip(operands, layer.operand_shapes, strict=True))
+    scale = [folded(inputs.scale, mapped.scale)] if layer.is_scaled else []
+    layer = replace(layer, shape=(count * batch, *layer.shape[1:]), operand_shapes=shapes)
+    result = apply_layer(layer, folded(inputs.data, mapped.data), *inputs.weights, *scale, *operands)
+    return result.reshape(count, batch, *result.shape[1:]), 0
+
+
+layer_p = jax_compat.define_primitive(
+    "layer",
+    abstract_eval=_result_type,
+    impl=lambda *arguments, layer: _jitted(layer)(*arguments),
+    lowering=_lower,
+    batch=_batch,
+    jvp=lambda primals, tangents, *, layer: jvp_of(_definition(layer), primals, tangents),
+    transpose=lambda cotangent, *arguments, layer: transpose_of(_definition(layer), cotangent, arguments),
+)
+jax_compat.register_lowering(layer_p, _lower_on_cpu, "cpu")
