@@ -16,6 +16,7 @@ from jaxops.kernels.ir.values import I32, U8, Pointer, Value
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest load or store, and the alignment of every buffer
+SECTOR_BYTES = 32  # memory is written in these units, and a store to part of one is slow
 MAX_SHARED_BYTES = 48 * 1024  # what every card gives a block without being asked
 MAX_BLOCKS = 2**31 - 1
 OLDEST_CAPABILITY = 75

@@ -26,12 +26,12 @@ def write_kernel(plan: Plan, gpu: Gpu, writer_type: type[KernelWriter] = KernelW
             destination = Array(start.to(plan.dtypes[number + 1]), plan.shared_shapes[number], corner)
         is_last = number == len(plan.stages) - 1
         store = finishing_store(writer, plan, destination) if is_last else _passing_store(destination)
-        emit_stage(writer, plan, stage, source, region, store)
+        emit_stage(writer, plan, number, source, region, store)
         if destination is not result:
             writer.barrier()
         source = destination
     if plan.realigns:
-        emit_realignment(writer, plan, source, Region(outputs, plan.boxes[-1]), result)
+        emit_realignment(writer, plan, source, outputs, result)
     return writer.finish()
 
 

@@ -5,6 +5,7 @@ A GPU has no vector registers, so the elements that one thread handles together 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -104,7 +105,7 @@ class Array:
         if itemsize < WORD_BYTES:
             words = [
                 low.code.call("llvm.fshr.i32", high, low, skipped * 8, like=low)
-                for low, high in zip(words, words[1:], strict=False)
+                for low, high in itertools.pairwise(words)
             ]
         return _unpack(words[: size * itemsize // WORD_BYTES], self.dtype)
 
@@ -140,7 +141,7 @@ def _unpack(words: Lanes, dtype: np.dtype) -> Lanes:
     if dtype.itemsize > WORD_BYTES:
         return [from_lanes(words[index : index + 2]).view(dtype).lane(0) for index in range(0, len(words), 2)]
     if dtype == BF16:
-        # Widened, the halves are a shift and a mask; but LLVM splits a word that it can see into 16-bit registers.
+        # This hides the word from LLVM, which would split it into 16-bit registers only to widen them.
         halves = [_pick_bytes(word, 0x3210) >> shift for word in words for shift in (0, 16)]
         return [x.resized(U16).view(BF16) for x in halves]
     selectors = {1: (0x4440, 0x4441, 0x4442, 0x4443), 2: (0x4410, 0x4432)}

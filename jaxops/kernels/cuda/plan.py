@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.kernels.cuda.device import VECTOR_BYTES, Launch
+from jaxops.kernels.cuda.device import SECTOR_BYTES, VECTOR_BYTES, Launch
 from jaxops.kernels.grid import Grid
 from jaxops.kernels.ir.values import I32, I64
 from jaxops.kernels.problem import Problem
@@ -52,12 +52,6 @@ class Stage(NamedTuple):
         """All runs have one length, so the last may overlap its neighbour."""
         return ceil_div(box[self.walk], ceil_div(box[self.walk], self.run))
 
-    def items(self, box: Box) -> Box:
-        """How many shares of work there are along each axis."""
-        counts = [*box[:-1], ceil_div(box[-1], self.lanes)]
-        counts[self.walk] = ceil_div(box[self.walk], self.run)
-        return tuple(counts)
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -66,6 +60,12 @@ class Plan:
     stages: tuple[Stage, ...]
     tile: tuple[int, ...]  # outputs along each axis; a row of it is whole, or a multiple of every width
     threads: int
+    collects: bool = False  # whether results gather in shared memory even if they need not
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """What tells this plan from others on the same grid."""
+        return self.stages, self.tile, self.threads, self.collects
 
     @cached_property
     def input_shape(self) -> Box:
@@ -83,8 +83,8 @@ class Plan:
 
     @property
     def realigns(self) -> bool:
-        """Whether rows of the result are so misaligned that vectors reach them through shared memory."""
-        return self.output_shape[-1] % self.stages[-1].width != 0
+        """Whether the result passes through shared memory, to leave it in aligned vectors."""
+        return self.collects or self.output_shape[-1] % self.stages[-1].width != 0
 
     @property
     def input_alignment(self) -> int:
@@ -146,6 +146,33 @@ class Plan:
         elements = max(math.prod(self.input_shape), math.prod(self.output_shape))
         weights = max((each.table.weights.size for each in self.problem.passes), default=0)
         return I32 if max(elements, 2 * weights) < 2**31 - 2**16 else I64
+
+    @cached_property
+    def pieces(self) -> Box:
+        """The tile of a plan that realigns, with the rows merged that are contiguous in both memories."""
+        *rows, length = self.boxes[-1]
+        if length == self.shared_shapes[-1][-1]:
+            while rows and length == math.prod(self.output_shape[len(rows) :]):
+                length *= rows.pop()
+        return (*rows, length)
+
+    @property
+    def piece_width(self) -> int:
+        return min(VECTOR_BYTES // self.dtypes[-1].itemsize, 1 << self.pieces[-1].bit_length() - 1)
+
+    @property
+    def has_ragged_pieces(self) -> bool:
+        stride = math.prod(self.output_shape[len(self.pieces) - 1 :])
+        return math.gcd(self.pieces[-1], stride) % self.piece_width != 0
+
+    def items(self, number: int) -> Box:
+        """How many shares of a stage's work there are along each axis."""
+        stage, box = self.stages[number], self.boxes[number + 1]
+        counts = [*box[:-1], ceil_div(box[-1], stage.lanes)]
+        counts[stage.walk] = ceil_div(box[stage.walk], stage.run)
+        if stage.groups > 1 and number == len(self.shared_shapes):
+            counts[-1] = round_up(counts[-1], ceil_div(SECTOR_BYTES, stage.width * self.dtypes[-1].itemsize))
+        return tuple(counts)
 
     def taps(self, axis: int) -> int:
         table = self.grid.axes[axis].table

@@ -7,105 +7,56 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from jaxops.kernels.cuda.device import MAX_BLOCKS, MAX_SHARED_BYTES, VECTOR_BYTES
-from jaxops.kernels.cuda.plan import Plan, Stage, ceil_div, round_up
+from jaxops.kernels.cuda.device import MAX_BLOCKS
+from jaxops.kernels.cuda.moves import Move, is_usable, moves, tile_size
+from jaxops.kernels.cuda.plan import Plan, Stage
 from jaxops.kernels.grid import Grid, grid_views
 from jaxops.kernels.problem import Problem
 
 Cost = Callable[[Plan], float]
 
-_THREADS = (64, 128, 256)
-_MAX_LANES = 16
-_MAX_RUN = 64
-_MAX_SLIDING_TAPS = 12
-_MAX_SLIDING_SAMPLES = 200  # in the code that fills a window
-_MAX_POST_OP_STEPS = 512  # in the code for all lanes together
-_MAX_TILE = 2**16
 _FIRST_TILE_BYTES = 16 * 1024
 _WIDE_PIXEL, _NARROW_PIXEL = 4, 256
-_PRUNING = (2.5, 1.5, 1.25, 1.1, 1.05)  # how far behind a pipeline may be, after each round of improvements
-_UNUSABLE = 1e30
+# After each round of improvements: how many searches go on, and how far behind the best they may be.
+_PRUNING = ((8, 2.0), (5, 1.3), (3, 1.15), (2, 1.1), (1, 1.0))
 
 
 def best_plan(problem: Problem, cost: Cost) -> Plan:
     """Improves a first plan for each pipeline, step by step, and drops those that fall behind."""
-    searches = [_Search(plan, cost) for plan in first_plans(problem)]
-    for margin in _PRUNING:
+    searches = [Search(plan, cost) for plan in first_plans(problem)]
+    for count, margin in _PRUNING:
         for search in searches:
             search.improve()
-        best = min(search.cost for search in searches)
-        searches = [search for search in searches if search.cost <= best * margin]
-        searches = sorted(searches, key=lambda search: search.cost)[:6]
+        searches.sort(key=lambda search: search.cost)
+        searches = [search for search in searches[:count] if search.cost <= searches[0].cost * margin]
     return searches[0].plan
 
 
-class _Search:
+class Search:
     def __init__(self, plan: Plan, cost: Cost) -> None:
-        self._price, self._seen = cost, {(plan.stages, plan.tile, plan.threads)}
-        self.plan, self.cost = plan, self._cost(plan)
+        self.plan, self.cost = plan, cost(plan)
+        self._predict, self._seen = cost, {plan.settings}
 
     def improve(self) -> None:
+        """Repeats each move for as long as it helps."""
         for move in moves(self.plan):
-            while (plan := move(self.plan)) and (
-                key := (plan.stages, plan.tile, plan.threads)
-            ) not in self._seen:
-                self._seen.add(key)
-                if (cost := self._cost(plan)) >= self.cost:
+            while (plan := move.apply(self.plan)).settings not in self._seen:
+                self._seen.add(plan.settings)
+                if not is_usable(plan) or (cost := self._predict(plan)) >= self.cost:
                     break
                 self.plan, self.cost = plan, cost
 
-    def _cost(self, plan: Plan) -> float:
-        return self._price(plan) if is_usable(plan) else _UNUSABLE
 
-
-def first_plans(problem: Problem) -> Iterator[Plan]:
-    """One plan for each view of the data and each way to group the passes. One stage always fits."""
+def first_plans(problem: Problem) -> list[Plan]:
+    """One for each view of the data and each way to group the passes, if it fits. One stage always does."""
     passes = tuple(each._replace(table=each.table.moving_forward()) for each in problem.passes)
     problem = replace(problem, passes=passes)
     by_channel, by_pixel = grid_views(problem)
     channels = by_channel.row.output_length
-    for grid in (by_channel, by_pixel):
-        if grid is None or (
-            by_pixel and (channels > _NARROW_PIXEL if grid is by_pixel else channels < _WIDE_PIXEL)
-        ):
-            continue
-        for groups in _groupings(problem, grid):
-            if plan := _first_plan(problem, grid, groups):
-                yield plan
-
-
-def is_usable(plan: Plan) -> bool:
-    first, last = plan.stages[0], plan.stages[-1]
-    return (
-        all(_is_usable(plan, stage) for stage in plan.stages)
-        and (plan.grid.row_axis in first.axes or first.width * plan.dtypes[0].itemsize <= VECTOR_BYTES)
-        and last.width * plan.dtypes[-1].itemsize <= VECTOR_BYTES * (1 if plan.realigns else 2)
-        and last.width <= plan.boxes[-1][-1]
-        and (last.lanes == 1 or last.lanes * len(plan.problem.post_ops.steps) <= _MAX_POST_OP_STEPS)
-        and plan.launch.shared_bytes <= MAX_SHARED_BYTES
-        and plan.launch.blocks <= MAX_BLOCKS
-    )
-
-
-def moves(plan: Plan) -> list[Callable[[Plan], Plan | None]]:
-    """Small changes to a plan. Each gives None where it would leave the range of a setting."""
-
-    def move(tile: dict[int, int], stages: range = range(0), threads: int = 0, **factors: int) -> Callable:
-        return lambda plan: _changed(plan, tile, stages, threads, factors)
-
-    axes = [number for number, axis in enumerate(plan.grid.axes) if axis.output_length > 1]
-    every, row, changes = range(len(plan.stages)), plan.grid.row_axis, []
-    for sign in (1, -1):
-        for one in (range(number, number + 1) for number in every):
-            changes += [move({}, one, **{setting: sign}) for setting in ("slides", "run", "width", "groups")]
-            changes += [move({}, one, width=sign, groups=-sign), move({}, one, width=sign, run=-sign)]
-            changes += [move({}, one, groups=sign, run=-sign)]
-        changes += [move({axis: sign}) for axis in axes]
-        changes += [move({axis: sign}, every, run=sign) for axis in axes if axis != row]
-        changes += [move({row: sign}, every, groups=sign), move({row: sign}, every, width=sign)]
-        changes += [move({}, threads=sign), move({}, every, threads=sign, run=-sign)]
-        changes += [move({axis: sign}, threads=sign) for axis in axes]
-    return changes + [move({grown: 1, shrunk: -1}) for grown, shrunk in itertools.permutations(axes, 2)]
+    grids = [by_channel] if channels >= _WIDE_PIXEL or by_pixel is None else []
+    grids += [by_pixel] if channels <= _NARROW_PIXEL and by_pixel is not None else []
+    plans = (_first_plan(problem, grid, groups) for grid in grids for groups in _groupings(problem, grid))
+    return list(filter(is_usable, plans))
 
 
 def _groupings(problem: Problem, grid: Grid) -> Iterator[tuple[tuple[int, ...], ...]]:
@@ -127,79 +78,25 @@ def _groupings(problem: Problem, grid: Grid) -> Iterator[tuple[tuple[int, ...], 
             yield ((), *grouping)
 
 
-def _first_plan(problem: Problem, grid: Grid, groups: tuple[tuple[int, ...], ...]) -> Plan | None:
-    leading = range(grid.row_axis)
-    longest = max(
-        leading, key=lambda axis: (grid.axes[axis].table is not None, grid.axes[axis].output_length)
-    )
-    walks = [next((axis for axis in reversed(axes) if axis in leading), longest) for axes in groups]
-    stages = tuple(Stage(axes, walk) for axes, walk in zip(groups, walks, strict=True))
-    plan = Plan(
-        problem, grid, stages, tuple(_tile_size(grid, axis, 1) for axis in range(len(grid.axes))), 128
-    )
-
-    def changed(tile: dict[int, int], stages: range = range(0), **factors: int) -> Plan:
-        other = _changed(plan, tile, stages, 0, factors)
-        return other if other and is_usable(other) else plan
-
-    def size(plan: Plan) -> int:
-        return sum(math.prod(plan.boxes[end]) * plan.dtypes[end].itemsize for end in (0, -1))
-
-    # Rows first, then the resized axes in turn, and then the others.
+def _first_plan(problem: Problem, grid: Grid, groups: tuple[tuple[int, ...], ...]) -> Plan:
+    row, leading = grid.row_axis, range(grid.row_axis)
     resized = [axis for axis in reversed(leading) if grid.axes[axis].table]
-    turns = [grid.row_axis] * 2 + [*resized, grid.row_axis] * 4 + resized * 12
-    for axis in [*turns, *(axis for axis in reversed(range(len(grid.axes))) for _ in range(14))]:
-        if size(plan) < _FIRST_TILE_BYTES or plan.launch.blocks > MAX_BLOCKS:
-            plan = (
-                changed({axis: 1}) if is_usable(plan) else _changed(plan, {axis: 1}, range(0), 0, {}) or plan
-            )
-    for number in range(len(stages)):
-        for setting in ("width", "width", "run", "run", "run", "slides"):
-            plan = changed({}, range(number, number + 1), **{setting: 1})
-    return plan if is_usable(plan) else None
+    longest = max(resized or leading, key=lambda axis: grid.axes[axis].output_length)
+    stages = [Stage(axes, next((a for a in reversed(axes) if a != row), longest)) for axes in groups]
+    plan = Plan(problem, grid, tuple(stages), tuple(tile_size(grid, axis, 1) for axis in range(row + 1)), 256)
 
-
-def _is_usable(plan: Plan, stage: Stage) -> bool:
-    if not (stage.width and stage.groups and stage.lanes <= _MAX_LANES and 1 <= stage.run <= _MAX_RUN):
-        return False
-    if not stage.slides:
-        return True
-    return (
-        stage.axes[-1:] == (stage.walk,)
-        and plan.taps(stage.walk) <= _MAX_SLIDING_TAPS
-        and stage.lanes * math.prod(map(plan.taps, stage.axes)) <= _MAX_SLIDING_SAMPLES
-        and plan.grid.axes[stage.walk].moves_forward
-    )
-
-
-def _changed(
-    plan: Plan, tile: dict[int, int], stages: range, threads: int, signs: dict[str, int]
-) -> Plan | None:
-    """Doubles what has the sign 1, and halves what has -1."""
-
-    def scaled(number: int, sign: int) -> int:
-        return number * 2 if sign > 0 else number // 2 if sign < 0 else number
-
-    sizes = list(plan.tile)
-    for axis, sign in tile.items():
-        sizes[axis] = _tile_size(plan.grid, axis, scaled(1 << (sizes[axis] - 1).bit_length(), sign))
-    changed = list(plan.stages)
-    for number in stages:
-        stage = changed[number]
-        changed[number] = stage._replace(
-            **{name: scaled(getattr(stage, name), sign) for name, sign in signs.items() if name != "slides"},
-            slides=signs["slides"] > 0 if "slides" in signs else stage.slides,
-        )
-    if scaled(plan.threads, threads) not in _THREADS:
-        return None
-    return Plan(plan.problem, plan.grid, tuple(changed), tuple(sizes), scaled(plan.threads, threads))
-
-
-def _tile_size(grid: Grid, axis: int, most: int) -> int:
-    """Splits an axis evenly. Along a row, tiles hold whole vectors of any width."""
-    length = grid.axes[axis].output_length
-    size = ceil_div(length, ceil_div(length, min(max(most, 1), _MAX_TILE)))
-    if axis == grid.row_axis:
-        elements = 2 * _MAX_LANES if size * grid.channels >= 128 else _MAX_LANES
-        size = round_up(size, elements // math.gcd(elements, grid.channels))
-    return min(size, length)
+    # The tile grows along rows first, then along the resized axes in turn, and then along the others.
+    turns = [row] * 2 + [*resized, row] * 4 + resized * 12
+    for axis in [*turns, *(axis for axis in reversed(range(row + 1)) for _ in range(14))]:
+        size = sum(math.prod(plan.boxes[end]) * plan.dtypes[end].itemsize for end in (0, -1))
+        has_too_many_blocks = plan.launch.blocks > MAX_BLOCKS
+        if size >= _FIRST_TILE_BYTES and not has_too_many_blocks:
+            break
+        if is_usable(grown := Move(tile={axis: 1}).apply(plan)) or has_too_many_blocks:
+            plan = grown
+    for number, stage in enumerate(stages):
+        lanes = "groups" if row in stage.axes else "width"
+        for setting in (lanes, lanes, "run", "run", "run", "slides"):
+            if is_usable(grown := Move([number], {setting: 1}).apply(plan)):
+                plan = grown
+    return plan

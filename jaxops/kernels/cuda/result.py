@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
-from jaxops.kernels.cuda.device import KernelWriter
+from jaxops.kernels.cuda.device import SECTOR_BYTES, KernelWriter
 from jaxops.kernels.cuda.memory import Array, Lanes, divide
-from jaxops.kernels.cuda.plan import Plan
-from jaxops.kernels.cuda.stage import Region, Store, each_item
+from jaxops.kernels.cuda.plan import Plan, round_up
+from jaxops.kernels.cuda.stage import Store, each_item
 from jaxops.kernels.ir.conversions import saturating_cast
 from jaxops.kernels.ir.post_op_emitter import emit_post_ops
-from jaxops.kernels.ir.values import BOOL, F32, Value, minimum
+from jaxops.kernels.ir.values import BOOL, F32, Value, minimum, select
 
 
 def finishing_store(writer: KernelWriter, plan: Plan, destination: Array) -> Store:
@@ -31,25 +32,31 @@ def finishing_store(writer: KernelWriter, plan: Plan, destination: Array) -> Sto
     return store
 
 
-def emit_realignment(writer: KernelWriter, plan: Plan, tile: Array, region: Region, result: Array) -> None:
-    """Copies a tile to rows that start anywhere: aligned vectors in the middle, and elements at the ends."""
-    (*rows, length), width = region.box, plan.stages[-1].width
+def emit_realignment(
+    writer: KernelWriter, plan: Plan, tile: Array, corner: Sequence[Value], result: Array
+) -> None:
+    """Copies pieces that start anywhere: whole sectors where it can, and single elements at the ends."""
+    code, (*rows, length), width = writer.code, plan.pieces, plan.piece_width
+    sector = SECTOR_BYTES // result.dtype.itemsize
 
-    def row_starts(row: Sequence[Value]) -> tuple[Value, Value]:
-        coordinates = [
-            *(start + step for start, step in zip(region.corner, row, strict=False)),
-            region.corner[-1],
-        ]
+    def starts(row: Sequence[Value]) -> tuple[Value, Value]:
+        coordinates = [start + step for start, step in zip_longest(corner, row, fillvalue=0)]
         return tile.locate(coordinates), result.locate(coordinates)
 
-    for *row, vector in each_item(writer, plan, [*rows, length // width]):
-        source, target = row_starts(row)
-        column = (-target & width - 1) + vector * width
-        with writer.code.when(column <= length - width):
+    vectors = round_up(length + sector - width, sector) // width
+    for *row, vector in each_item(writer, plan, [*rows, vectors]):
+        source, target = starts(row)
+        column = vector * width - (target & sector - 1)
+        with code.when((column >= 0) & (column <= length - width)):
             result.store(target + column, tile.load_unaligned(source + column, width))
-    for *row, lane in each_item(writer, plan, [*rows, width]):
-        source, target = row_starts(row)
-        for column in (lane, lane + (length - width)):
+    if not plan.has_ragged_pieces:
+        return
+    for *row, end, lane in each_item(writer, plan, [*rows, 2, width]):
+        source, target = starts(row)
+        head, tail = -target & width - 1, (target + length) & width - 1
+        is_head = end.equals(0)
+        with code.when(lane < select(is_head, head, tail)):
+            column = select(is_head, lane, lane + length - tail)
             result.start[target + column] = tile.start[source + column]
 
 

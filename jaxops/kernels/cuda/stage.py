@@ -34,14 +34,15 @@ def each_item(writer: KernelWriter, plan: Plan, counts: Sequence[int]) -> Iterat
 
 
 def emit_stage(
-    writer: KernelWriter, plan: Plan, stage: Stage, source: Array, region: Region, store: Store
+    writer: KernelWriter, plan: Plan, number: int, source: Array, region: Region, store: Store
 ) -> None:
+    stage, counts = plan.stages[number], plan.items(number)
     taps, dtype = {}, source.dtype
     for axis, per_round in plan.unrolling(stage).items():
         taps[axis] = Taps(writer, plan.problem, plan.grid.axes[axis], dtype, stage.lanes, per_round)
         dtype = plan.problem.work_dtype
-    for item in each_item(writer, plan, stage.items(region.box)):
-        share = _Share(plan, stage, taps, source, region, item)
+    for item in each_item(writer, plan, counts):
+        share = _Share(plan, stage, taps, source, region, item, counts[-1])
         if stage.slides:
             share.slide(store)
         else:
@@ -59,6 +60,7 @@ class _Share:
         source: Array,
         region: Region,
         item: list[Value],
+        across: int,
     ) -> None:
         self._code, self._plan, self._stage, self._taps, self._source = (
             item[0].code,
@@ -72,7 +74,7 @@ class _Share:
         item[stage.walk] = minimum(item[stage.walk] * self._steps, box[stage.walk] - self._steps)
         self._position = [corner[axis] + item[axis] for axis in range(row)]
 
-        across, last = stage.items(box)[-1], ceil_div(box[-1], stage.width) - 1
+        last = ceil_div(box[-1], stage.width) - 1
         vectors = [
             item[-1] + start if start + across - 1 <= last else minimum(item[-1] + start, last)
             for start in range(0, across * stage.groups, across)
