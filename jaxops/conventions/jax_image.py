@@ -1,6 +1,8 @@
 """`jax.image.resize`, down to its float32 coordinates."""
 
+import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +37,7 @@ _METHODS = {
 # jax.image's coordinates come from a fused multiply-add, except where XLA's CPU compiler works them out in
 # advance: on short axes, and after the last whole vector. They differ by a float32 step near powers of two.
 _VECTOR_LANES = 8
-_SHORTEST_FUSED_AXIS = {"linear": 96, "cubic": 96, "lanczos3": 24, "lanczos5": 24}
+_SHORTEST_FUSED_AXIS = {"linear": 96, "cubic": 96, "lanczos3": 28, "lanczos5": 28}
 
 
 def jax_resize(image: Any, shape: Sequence[Length], method: Any, antialias: bool = True) -> jax.Array:
@@ -84,10 +86,28 @@ def _plan(before: Shape, dtype: np.dtype, shape: Any, method: Any, antialias: An
 
 
 def jax_nearest(input_length: Length, output_length: Length) -> TapTable:
+    return _nearest(input_length, output_length, _xla_folds_factors())
+
+
+def _nearest(input_length: Length, output_length: Length, folded: bool) -> TapTable:
+    """jax.image takes `(output + 0.5) * before / after`, and XLA turns that division into a product."""
     xp, before, after, outputs = tables.axis_numbers(input_length, output_length)
-    # XLA turns the division by a constant into a product, and then folds the two constants.
-    step = single(single(before) * single(1 / single(after)))
-    return tables.picks(input_length, xp.floor(single(single(single(outputs) + 0.5) * step)))
+    centres, before, reciprocal = single(single(outputs) + 0.5), single(before), single(1 / single(after))
+    positions = centres * single(before * reciprocal) if folded else single(centres * before) * reciprocal
+    return tables.picks(input_length, xp.floor(single(positions)))
+
+
+@functools.cache
+def _xla_folds_factors() -> bool:
+    """Whether XLA multiplies the two constants first. Only some releases do, and it moves ties."""
+    before, after = 94, 141  # lengths at which it shows
+
+    def picks() -> np.ndarray:
+        return jax.device_get(jax.jit(lambda: jax.image.resize(jnp.arange(before), (after,), "nearest"))())
+
+    # A new thread is outside whatever trace, mesh and settings the caller is in.
+    with ThreadPoolExecutor(1) as thread:
+        return np.array_equal(thread.submit(picks).result(), _nearest(before, after, True).first)
 
 
 def jax_filtered(

@@ -21,11 +21,10 @@ def test_equals_jax_image(backend, method, before, after, antialias):
     assert_within(jax_resize(x, shape, method, antialias), expected, tolerance)
 
 
-@pytest.mark.parametrize(("before", "after"), [(94, 141), (42, 83)])
+@pytest.mark.parametrize(("before", "after"), [(94, 141), (42, 83), (14, 41), (26, 47), (1000, 1777)])
 def test_nearest_follows_the_float32_pick(backend, before, after):
     picked = jax_resize(np.arange(before), (after,), "nearest")
     assert_within(picked, jax.image.resize(jnp.arange(before), (after,), "nearest"), 0)
-    assert not np.array_equal(picked, (2 * np.arange(after) + 1) * before // (2 * after))
 
 
 @pytest.mark.parametrize(
