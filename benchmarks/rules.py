@@ -102,6 +102,11 @@ def rule_cases() -> list[tuple[str, str, Case]]:
         ("fuse-activation", "small resize, relu", (lambda x: jax.nn.relu(doubled(x)), floats(1, 8, 8, 3))),
         ("fuse-activation", "convolution, bias, relu", (lambda x: jax.nn.relu(conv(x, w) + floats(64)), x)),
         ("fuse-scale", "resize, normalise", (lambda x: (doubled(x) - MEAN) / STD, floats(2, 224, 224, 3))),
+        (
+            "fuse-scale",
+            "bytes, normalise, to NCHW",
+            (lambda x: ((doubled(x) - MEAN) / STD).transpose(0, 3, 1, 2), octets(2, 224, 224, 3)),
+        ),
         ("fuse-eltwise", "nearest, residual", (lambda x, skip: doubled(x, mode="nearest") + skip, x, skip)),
         ("fuse-quantize", "resize, quantize", (lambda x: jaxops.quantize(doubled(x), QParams(0.05)), x)),
         ("fuse-dequantize", "resize, dequantize", (lambda q: real(doubled(q)), q[:, :56, :56])),

@@ -15,6 +15,8 @@ from jaxops.resizing.primitive import resized_type
 
 # How many ops may lie between a broadcast and a post-op, and still be redone in the kernel.
 _BROADCAST_DEPTH = 4
+# XLA fuses an elementwise producer into these.
+_MOVERS = frozenset({"concatenate", "dynamic_slice", "gather", "rev", "slice", "split", "stack", "transpose"})
 
 
 class Kernel(Protocol):
@@ -26,6 +28,29 @@ class Kernel(Protocol):
 
     def emit(self, group: Group) -> tuple[Callable[..., Any], list[Value]]:
         """A function that computes the group as one equation, and the values to call it on."""
+
+
+def later_pass(group: Group) -> Node | None:
+    """An op that must pass over the group's result anyway, if the post-ops cost less there than in a kernel.
+
+    A kernel would apply them to elements that a crop drops, or store floats where it could store bytes.
+    """
+    value, anchor = group.last.output, group.anchor.output
+    while (node := value.only_user) and views.is_reshape(node):
+        value = node.output
+    if value.is_output or not value.users or not isinstance(value.size, int):
+        return None
+    growth = value.dtype.itemsize - anchor.dtype.itemsize
+    for user in value.users:
+        if user.name in _MOVERS:
+            is_cheaper = growth >= 0 or 2 * sum(each.size for each in user.outputs) < value.size
+        else:
+            is_cheaper = (
+                growth > 0 and bool(user.post_ops) and not (user.group and kernel_for(user.group.anchor))
+            )
+        if not is_cheaper:
+            return None
+    return next(iter(value.users))
 
 
 class PostOpProgram:

@@ -46,15 +46,13 @@ def is_readable(data: Any) -> bool:
 
 
 def can_compute(node: Node) -> bool:
-    if not node.is_pure or any(equations.placement(node.eqn)):
+    if not node.is_pure or any(jax_compat.placement(node.eqn)):
         return False
     if not all(isinstance(length, int) for value in node.outputs for length in value.shape):
         return False
     if node.is_call:
         # A body that was typed for a mesh cannot run outside it.
-        return node.eqn.ctx.cur_abstract_mesh.empty and (
-            node.name in _COMPUTABLE or node.post_ops is not None
-        )
+        return equations.mesh_of(node.eqn).empty and (node.name in _COMPUTABLE or node.post_ops is not None)
     return node.name in _COMPUTABLE or node.post_ops is not None or equations.is_plain_transfer(node.eqn)
 
 

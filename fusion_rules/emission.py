@@ -5,25 +5,42 @@ from collections.abc import Callable
 from typing import Any
 
 from fusion_rules import views
-from fusion_rules.anchors import kernel_for
+from fusion_rules.anchors import kernel_for, later_pass
 from fusion_rules.bodies import inside, rebind_with_bodies
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.reading import splice, trace_replacement
 
 
 def finish(graph: Graph, is_eager: bool) -> None:
-    for node in graph.live_nodes():
+    nodes = graph.live_nodes()
+    # Settled first, as in a report, since it depends on neighbours that are about to be replaced.
+    kernels = {
+        node.group.last: (kernel, node.group)
+        for node in nodes
+        if node.group
+        and node is node.group.anchor
+        and (kernel := kernel_for(node))
+        and not later_pass(node.group)
+    }
+    for node in nodes:
         for body in node.bodies:
             inside(node, functools.partial(finish, body, is_eager))
         if any(body.is_changed for body in node.bodies):
             _replace(node, functools.partial(rebind_with_bodies, node, is_eager), node.inputs)
-        elif node.group and node is node.group.last and (kernel := kernel_for(node.group.anchor)):
-            _replace(node, *kernel.emit(node.group))
+        elif node in kernels:
+            kernel, group = kernels[node]
+            _replace(node, *kernel.emit(group))
     _precompute(graph)
 
 
 def _replace(node: Node, function: Callable[..., Any], inputs: list[Value]) -> None:
-    splice(node, trace_replacement(node, function, inputs), inputs, whole=True)
+    splice(
+        node,
+        trace_replacement(node, function, inputs),
+        inputs,
+        [node.group.anchor if node.group else node],
+        whole=True,
+    )
 
 
 def _precompute(graph: Graph) -> None:

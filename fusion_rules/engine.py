@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 from absl import logging
 
-from fusion_rules import equations
 from fusion_rules.bodies import inside
 from fusion_rules.definitions import Rule, wanted_captures
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.patterns import Match
 from fusion_rules.reading import splice, trace_replacement
 from fusion_rules.sources import mention
+from layouts.jax_compat import placement
 
 # A rule that matches its own replacement would otherwise never stop.
 _REWRITES_PER_NODE = 64
@@ -99,7 +99,7 @@ class Engine:
         for node in match.nodes[:-1]:
             if not node.is_pure:
                 yield Refusal("no-effects", f"{mention(node)} has a side effect")
-            if equations.placement(node.eqn) != equations.placement(last.eqn):
+            if placement(node.eqn) != placement(last.eqn):
                 yield Refusal("same-placement", f"{mention(node)} has other compute_on or XLA metadata")
             if not rule.duplicates and (reason := _why_still_needed(node, match.nodes)):
                 yield Refusal("single-consumer", reason)
@@ -146,7 +146,7 @@ def _replace(rule: Rule, match: Match) -> Refusal | None:
     before, after = [value.aval for value in old.outputs], list(program.out_avals)
     if list(map(_type_of, before)) != list(map(_type_of, after)):
         return Refusal("same-type", f"the replacement gives {after}, where the program has {before}")
-    splice(old, program, inputs)
+    splice(old, program, inputs, match.nodes)
     return None
 
 

@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 import jaxops
 import layouts
 from jaxops.fusion.post_ops import ElementwiseOp, NotElementwise, PostOps
-from layouts.jax_compat import ShapedArray
+from layouts.jax_compat import ShapedArray, placement
 
 # The ops that do a network's real work, with the word that reports use for each.
 ANCHORS = {
@@ -72,9 +72,9 @@ def as_post_ops(eqn: JaxprEqn) -> PostOps | None:
         return None
 
 
-def placement(eqn: JaxprEqn) -> tuple[Any, Any]:
-    """What `compute_on` and `set_xla_metadata` say about the equation."""
-    return eqn.ctx.compute_type, eqn.ctx.xla_metadata or None
+def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
+    with eqn.ctx.manager:
+        return jax.sharding.get_abstract_mesh()
 
 
 def is_plain_jit(eqn: JaxprEqn) -> bool:

@@ -87,7 +87,7 @@ def _row(op: Op, top: int) -> tuple[str, float]:
         )
         parts.append(_text(left + _GAP, top, label))
         left += width + _GAP
-    is_kernel = op.runs_as == KERNEL
+    is_kernel = op.runs_as.startswith(KERNEL)
     if len(labels) > 1:
         colors = 'fill="#dafbe1" stroke="#1a7f37"' if is_kernel else 'fill="#ddf4ff" stroke="#0969da"'
         parts.insert(

@@ -39,10 +39,20 @@ def trace_replacement(old: Node, function: Callable[..., Any], inputs: Sequence[
         return jax.make_jaxpr(typed)(*(value.aval for value in inputs))
 
 
-def splice(old: Node, program: ClosedJaxpr, inputs: Sequence[Value], *, whole: bool = False) -> None:
-    """Replaces `old` by the equations of `program`, which are neither entered nor split if `whole`."""
+def splice(
+    old: Node, program: ClosedJaxpr, inputs: Sequence[Value], like: Sequence[Node], whole: bool = False
+) -> None:
+    """Replaces `old` by the equations of `program`, which are neither entered nor split if `whole`.
+
+    Each takes its source line and name scope from the node of `like` with its primitive, or else the last.
+    """
+    kin = {node.eqn.primitive: node for node in like}
+
+    def locate(eqn: JaxprEqn) -> SourceInfo:
+        return _within(kin.get(eqn.primitive, like[-1]).source_info, True, eqn)
+
     nodes: list[Node] = []
-    results = _read(old.graph, program, inputs, nodes, partial(_within, old.source_info, True), whole)
+    results = _read(old.graph, program, inputs, nodes, locate, whole)
     old.graph.replace(old, nodes, results)
 
 

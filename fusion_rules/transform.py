@@ -78,7 +78,8 @@ class Optimization:
             return traced.rebuild(run_eagerly(jax.make_jaxpr(run)(*traced.arrays), traced.arrays))
         if engine.changed_derivatives:
             run = self._with_original_derivatives(run, traced)
-        return traced.rebuild(run(*traced.arrays))
+        results = run(*traced.arrays)  # Those that are constant may be NumPy arrays by now.
+        return traced.rebuild([x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in results])
 
     def _with_original_derivatives(self, run: Callable[..., Any], traced: Traced) -> Callable[..., Any]:
         backend = current_backend()

@@ -25,6 +25,7 @@ __all__ = [
     "is_undefined_primal",
     "lower_function",
     "max_dim",
+    "placement",
     "register_lowering",
     "scan_const_count",
     "with_constants_as_inputs",
@@ -111,3 +112,8 @@ def with_constants_as_inputs(program: ClosedJaxpr) -> Jaxpr:
 def scan_const_count(params: dict[str, Any]) -> int:
     """How many leading operands of a scan are the same in every iteration."""
     return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
+
+
+def placement(eqn: Any) -> tuple[Any, Any]:
+    """What `compute_on` and `set_xla_metadata` say of an equation. Newer releases make the first a call."""
+    return getattr(eqn.ctx, "compute_type", None), eqn.ctx.xla_metadata or None

@@ -86,13 +86,12 @@ def _prove(node: Node) -> Call | None:
 
 
 def _methods(primitives: set[str]) -> Iterable[tuple[str, bool]]:
-    """Only those that could give these primitives, since a trace takes milliseconds."""
+    """The likeliest first, since a trace takes milliseconds."""
     if "dot_general" not in primitives:
         return [("nearest", True), ("linear", True)]
-    methods = (
-        ["lanczos3", "lanczos5"] if "sin" in primitives else ["linear", "cubic", "cubic-pytorch", "area"]
-    )
-    return list(itertools.product(methods, (True, False)))
+    polynomial, lanczos = ["linear", "cubic", "cubic-pytorch", "area"], ["lanczos3", "lanczos5"]
+    has_sine = any(name.startswith("sin") for name in primitives)
+    return list(itertools.product(lanczos + polynomial if has_sine else polynomial + lanczos, (True, False)))
 
 
 def _shapes(node: Node) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:

@@ -136,11 +136,13 @@ def _of_clamp(is_relu: bool, node: Node) -> Iterator[Match]:
             nodes = recognition.with_other_bound(node, data)
             bounds = recognition.clamp_bounds(nodes, data)
             if bounds and (bounds == RELU) == is_relu and nodes[-1].output.dtype == data.dtype:
-                yield _match(nodes, [found], bounds=bounds)
+                yield _match(nodes, [found], bounds=bounds, data=data)
 
 
 @_moves(_CLAMPS, guards.no_zero_point, guards.no_negative_scale, find=functools.partial(_of_clamp, True))
-def past_relu(dequantization: Dequantization) -> jax.Array:
+def past_relu(dequantization: Dequantization, data: jax.Array) -> jax.Array:
+    if dequantization.integer_dtype.kind == "u":
+        return data
     return dequantization.applied_to(jnp.maximum(dequantization.integers(), 0))
 
 

@@ -4,6 +4,7 @@ A resize is linear, so `resize(x * s) == resize(x) * s` if `s` is the same along
 A shift moves likewise if each output's weights sum to one. What has moved then fuses as a post-op.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -99,7 +100,15 @@ def weights_sum_to_one(shifts: bool, resize: Node) -> str | None:
     return None
 
 
-_MOVABLE = [rounds_once, constant_parameters, same_along_resized_axes, weights_sum_to_one]
+_moves_after_resize = functools.partial(
+    rule,
+    "fuse-input",
+    requires=[rounds_once, constant_parameters, same_along_resized_axes, weights_sum_to_one],
+    describe=lambda step: f"{mention(step)} moved after the resize",
+    stage=Stage.QUANTIZE,
+    keeps_derivatives=True,
+    duplicates=True,
+)
 
 
 def _resized_as(dtype: np.dtype, x: jax.Array, resize: Node) -> jax.Array:
@@ -108,18 +117,10 @@ def _resized_as(dtype: np.dtype, x: jax.Array, resize: Node) -> jax.Array:
 
 def _sum_dtype(resize: Node) -> np.dtype:
     """Unscaled values could overflow a 16-bit float, or lose digits in it that a shift then exposes."""
-    return np.dtype(np.float64 if resize.inputs[0].dtype == np.float64 else np.float32)
+    return np.dtype(np.float64 if np.float64 in (resize.inputs[0].dtype, resize.output.dtype) else np.float32)
 
 
-@rule(
-    "fuse-input",
-    resize_of_affine,
-    requires=_MOVABLE,
-    describe=lambda step: f"{mention(step)} moved after the resize",
-    stage=Stage.QUANTIZE,
-    keeps_derivatives=True,
-    duplicates=True,
-)
+@_moves_after_resize(resize_of_affine)
 def move_affine(x: jax.Array, affine: Affine, operand: np.ndarray, resize: Node) -> jax.Array:
     dtype = _sum_dtype(resize)
     operand = operand.astype(dtype).reshape(operand.shape if operand.size > 1 else ())
@@ -134,15 +135,7 @@ def resize_of_dequantize(resize: Node) -> Iterator[Match]:
         yield Match([step, resize], captures | {"constants": found.constants, "shifts": found.has_zero_point})
 
 
-@rule(
-    "fuse-input",
-    resize_of_dequantize,
-    requires=_MOVABLE,
-    describe=lambda step: f"the resize reads the integers, and {mention(step)} moved after it",
-    stage=Stage.QUANTIZE,
-    keeps_derivatives=True,
-    duplicates=True,
-)
+@_moves_after_resize(resize_of_dequantize)
 def move_dequantize(dequantization: Dequantization, resize: Node) -> jax.Array:
     resized = _resized_as(_sum_dtype(resize), dequantization.source, resize)
     return saturating_cast(dequantization.applied_to(resized, resized.dtype), resize.output.dtype)

@@ -186,6 +186,26 @@ def test_post_ops_fuse_after_a_batch_axis_is_dropped(backend):
     assert primitives(fn, X[0]) == ["fused_resize"]
 
 
+@pytest.mark.parametrize(
+    ("after", "in_kernel"),
+    [
+        (lambda y: y.transpose(0, 3, 1, 2), False),
+        (lambda y: y.reshape(2, 3, 3, 11, 3).swapaxes(2, 3), False),
+        (lambda y: y[:, 1:8], False),
+        (lambda y: y.astype("int8").transpose(0, 3, 1, 2), True),
+        (lambda y: (y, y[:, 1:8]), True),
+        (lambda y: conv(y, W), True),
+    ],
+)
+def test_post_ops_are_left_to_a_pass_that_follows_if_they_cost_less_there(after, in_kernel):
+    def fn(x):
+        return after(resized(x) * STD)
+
+    with jaxops.backend("auto"):
+        assert ("XLA applies its post-ops" in str(check(fn, X))) != in_kernel
+        assert ("fused_resize" in primitives(fn, X)) == in_kernel
+
+
 def test_a_sum_fuses_into_the_operand_with_a_kernel():
     def fn(x):
         return jax.nn.relu(resized(x[:, :3, :3], (6, 7)) + conv(x, W))

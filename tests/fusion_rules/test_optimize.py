@@ -43,7 +43,7 @@ def block(x, w=W, scale=SCALE):
 
 BODIES = {
     "jit": jax.jit(block),
-    "jit with a sharding": jax.jit(block, out_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0])),
+    "jit with a sharding": jax.jit(block, out_shardings=X.sharding),
     "scan": lambda x: jax.lax.scan(lambda c, s: (block(c) * s, c.sum()), x, SCALE),
     "fori_loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, c: block(c), x),
     "cond": lambda x: (
@@ -206,6 +206,23 @@ def test_name_scopes_are_kept():
         if eqn.primitive.name in ("fused_resize", "conv_general_dilated")
     }
     assert names == {"model/jit(inner)/layer"}
+
+
+def test_a_folded_convolution_keeps_its_own_scope():
+    def fn(x):
+        return jax.named_scope("norm")(lambda y: y * SCALE + 1)(jax.named_scope("conv")(conv)(x, W))
+
+    scopes = {eqn.primitive.name: str(eqn.source_info.name_stack) for eqn in equations(fn, X)}
+    assert (scopes["conv_general_dilated"], scopes["add"]) == ("conv", "norm")
+
+
+def test_constant_results_are_jax_arrays():
+    def fn(x):
+        return x.sum(), (SCALE * 2, jnp.asarray(1.0))
+
+    constants = jax.grad(optimize(fn), has_aux=True)(X)[1]
+    assert all(isinstance(each, jax.Array) for each in constants)
+    assert_close(constants, fn(X)[1])
 
 
 def test_effects_keep_their_order():
