@@ -1,0 +1,180 @@
+"""The way from JAX to the driver, against a stand-in for NVIDIA's library. It needs no GPU."""
+
+import ctypes
+from ctypes import CFUNCTYPE, c_int, c_int64, c_uint
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.kernels import ffi_layout, platforms
+from jaxops.kernels.cuda import driver, runtime
+from jaxops.kernels.cuda.kernel import write_kernel
+from jaxops.kernels.cuda.launches import launches
+from tests.jaxops.kernels.cuda.emulator import HOPPER
+from tests.jaxops.kernels.problems import resize_problem
+
+X = np.zeros((2, 30, 40, 3), np.float32)
+KERNEL, ERROR = 0x1230, 0x4560
+_OUT_OF_RESOURCES = ctypes.create_string_buffer(b"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
+
+
+def word(address):
+    return c_int64.from_address(address)
+
+
+class FakeDriver:
+    def __init__(self):
+        self.version, self.capabilities, self.status, self.load_status = 13_000, [90, 80], 0, 0
+        self.loaded, self.launched = [], []
+        self.cuLaunchKernel = CFUNCTYPE(c_int, c_int64, *[c_uint] * 7, *[c_int64] * 3)(self._launch)
+        self.cuGetErrorName = CFUNCTYPE(c_int, c_int, ctypes.c_void_p)(self._name)
+
+    def cuInit(self, flags):
+        return 0
+
+    def cuDriverGetVersion(self, answer):
+        answer._obj.value = self.version
+
+    def cuDeviceGetCount(self, answer):
+        answer._obj.value = len(self.capabilities)
+
+    def cuDeviceGet(self, answer, number):
+        answer._obj.value = number
+
+    def cuDeviceGetAttribute(self, answer, attribute, device):
+        major, minor = divmod(self.capabilities[device], 10)
+        answer._obj.value = {16: 100, 75: major, 76: minor}[attribute]
+
+    def cuLibraryLoadData(self, library, text, *options):
+        self.loaded.append(text.decode())
+        return self.load_status
+
+    def cuLibraryGetKernel(self, kernel, library, name):
+        kernel._obj.value = KERNEL
+
+    def _launch(self, function, *arguments):
+        *sizes, stream, parameters, extra = arguments
+        buffers = [word(word(parameters + 8 * index).value).value for index in range(3)]
+        self.launched.append((function, sizes, stream, buffers, extra))
+        return self.status
+
+    def _name(self, status, answer):
+        word(answer).value = ctypes.addressof(_OUT_OF_RESOURCES)
+        return 0
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    fake = FakeDriver()
+    monkeypatch.setattr(driver, "_library", lambda: fake)
+    monkeypatch.setattr(driver, "gpu_or_reason", driver.gpu_or_reason.__wrapped__)
+    monkeypatch.setattr(runtime, "_registered", set())
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *args, **kwargs: None)
+    yield fake
+    jax.clear_caches()
+
+
+def lowered_for_cuda(function):
+    return jax.jit(function).trace(X).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def resize(x):
+    return jaxops.resize(x, (50, 21))
+
+
+def struct(layout, **fields):
+    array = np.zeros(1, layout)
+    for name, value in fields.items():
+        array[name] = value
+    return array
+
+
+def call_handler(handler, stream, tables, result, x):
+    """Calls as XLA does, and returns the message of the error that the handler made, if any."""
+    messages = []
+
+    @CFUNCTYPE(c_int64, c_int64)
+    def get_stream(arguments):
+        word(arguments + ffi_layout.STRUCTS["Stream_Get_Args"].fields["stream"][1]).value = stream
+        return 0
+
+    @CFUNCTYPE(c_int64, c_int64)
+    def create_error(arguments):
+        offset = ffi_layout.STRUCTS["Error_Create_Args"].fields["message"][1]
+        messages.append(ctypes.string_at(word(arguments + offset).value).decode())
+        return ERROR
+
+    slots = SimpleNamespace(Stream_Get=get_stream, Error_Create=create_error)
+    api = struct(
+        ffi_layout.API, **{name: ctypes.cast(f, ctypes.c_void_p).value for name, f in vars(slots).items()}
+    )
+    buffers = [struct(ffi_layout.BUFFER, data=address) for address in (tables, x, result)]
+    pointers = np.array([each.ctypes.data for each in buffers])
+    frame = struct(ffi_layout.CALL_FRAME, api=api.ctypes.data)
+    frame["args"]["size"], frame["args"]["args"] = 2, pointers.ctypes.data
+    frame["rets"]["size"], frame["rets"]["rets"] = 1, pointers[2:].ctypes.data
+    assert CFUNCTYPE(c_int64, c_int64)(handler)(frame.ctypes.data) == (ERROR if messages else 0)
+    return messages[0] if messages else None
+
+
+@pytest.fixture
+def kernel():
+    return write_kernel(launches(resize_problem(X, (50, 21), (1, 2)), HOPPER)[0], HOPPER)
+
+
+def test_forward_and_backward_are_one_call_each_for_the_oldest_gpu(fake):
+    assert lowered_for_cuda(resize).count("custom_call @jaxops_") == 1
+    assert lowered_for_cuda(jax.grad(lambda x: (resize(x) ** 2).sum())).count("custom_call @jaxops_") == 2
+    assert len(fake.loaded) == 2 and all(".target sm_80" in ptx for ptx in fake.loaded)
+
+
+def test_each_launch_goes_to_the_stream_that_xla_gives_it(fake, kernel):
+    handler, (blocks, threads, _) = runtime.handler_for(kernel), kernel.launch
+    for stream in (0xA0, 0xB0):
+        assert call_handler(handler, stream, 0x100, 0x200, 0x300) is None
+        assert fake.launched.pop() == (
+            KERNEL,
+            [blocks, 1, 1, threads, 1, 1, 0],
+            stream,
+            [0x100, 0x200, 0x300],
+            0,
+        )
+
+
+def test_a_failed_launch_is_an_xla_error(fake, kernel):
+    fake.status = 701
+    assert "LAUNCH_OUT_OF_RESOURCES" in call_handler(runtime.handler_for(kernel), 1, 0x100, 0x200, 0x300)
+
+
+def test_a_misaligned_buffer_is_an_error_before_any_launch(fake, kernel):
+    assert "not aligned" in call_handler(runtime.handler_for(kernel), 1, 0x100, 0x200, 0x304)
+    assert not fake.launched
+
+
+def test_code_that_the_driver_refuses_names_the_way_out(fake):
+    fake.load_status = 218
+    with pytest.raises(driver.DriverError, match=r"cuLibraryLoadData failed.*JAXOPS_BACKEND=xla"):
+        lowered_for_cuda(resize)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("capabilities", [90, 70], "GPU has 7.0"),
+        ("capabilities", [], "no GPU"),
+        ("version", 11_080, "CUDA 12"),
+    ],
+)
+def test_an_unfit_machine_runs_the_definition_and_says_why(fake, name, value, reason):
+    setattr(fake, name, value)
+    assert reason in platforms.why_unavailable("gpu")
+    assert "jaxops_" not in lowered_for_cuda(resize)
+
+
+def test_a_machine_without_the_driver_runs_the_definition(fake, monkeypatch):
+    monkeypatch.setattr(driver, "_library", lambda: ctypes.CDLL("libjaxops-absent.so"))
+    assert "driver is not usable" in platforms.why_unavailable("cuda")
+    assert "jaxops_" not in lowered_for_cuda(resize)
