@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels.cpu.nest import Loop, Nest
-from jaxops.kernels.cpu.runtime import Kernel, KernelWriter, Schedule
+from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
+from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ir.post_op_emitter import emit_post_ops
 from jaxops.kernels.ir.values import Pointer

@@ -11,7 +11,8 @@ from jaxops.kernels.cpu.layers.results import Results
 from jaxops.kernels.cpu.layers.staging import Staging, staged_bytes
 from jaxops.kernels.cpu.layers.tensor import Tensor
 from jaxops.kernels.cpu.layers.winograd import Winograd, winograd_bytes
-from jaxops.kernels.cpu.runtime import Kernel, KernelWriter, Schedule
+from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
+from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import F32, Value, minimum

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxops.kernels.cpu.runtime import processor_count
+from jaxops.kernels.cpu.schedule import processor_count
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ir.values import F32
 from jaxops.layers.layer import Layer, Slide

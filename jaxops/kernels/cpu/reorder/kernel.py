@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from jaxops.kernels.cpu.nest import Loop, Nest
 from jaxops.kernels.cpu.reorder.boxes import Box
 from jaxops.kernels.cpu.reorder.tile import Tile, choose_tile, emit_tile
-from jaxops.kernels.cpu.runtime import Kernel, KernelWriter, Schedule
+from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
+from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ir.values import unsigned
 

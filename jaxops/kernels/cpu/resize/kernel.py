@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from jaxops.kernels.cpu.resize.operands import operand_loader
 from jaxops.kernels.cpu.resize.plan import Plan, best_plan
 from jaxops.kernels.cpu.resize.tile import Span, Stage, StageJob, Store, View
-from jaxops.kernels.cpu.runtime import Kernel, KernelWriter, Schedule
+from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
+from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.grid import Axis
 from jaxops.kernels.ir.conversions import round_sums, saturating_cast

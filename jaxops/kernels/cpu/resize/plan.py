@@ -16,7 +16,7 @@ from jaxops.kernels.cpu.resize.grid import grids
 from jaxops.kernels.cpu.resize.permute import PermuteRows
 from jaxops.kernels.cpu.resize.tile import Extents, Stage, ceil_div
 from jaxops.kernels.cpu.resize.transposed import MAX_CHANNELS, TransposedRows
-from jaxops.kernels.cpu.runtime import processor_count
+from jaxops.kernels.cpu.schedule import processor_count
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.grid import Grid
 from jaxops.kernels.problem import Problem
