@@ -25,10 +25,10 @@ from jaxops.blocked.producers import (
 from jaxops.casting import is_float
 from jaxops.elementwise.activations import Activation
 from jaxops.elementwise.arithmetic import Arithmetic
-from jaxops.elementwise.op import Op
+from jaxops.elementwise.op import MAX_FAST_LANES, Op
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.elementwise.reals import opaque
-from jaxops.fusion.post_ops import PostOps
+from jaxops.fusion.post_ops import NotElementwise, PostOps
 from jaxops.kernels import platforms
 from jaxops.kernels.cpu import runtime
 from jaxops.kernels.cpu.elementwise import elementwise_kernel, inner_length
@@ -42,7 +42,6 @@ from layouts.jax_compat import LoweringContext
 from layouts.primitive import definition, reorder_p, use_backend_setting
 
 MIN_ELEMENTS = 2**15
-_MAX_FAST_LANES = 8  # XLA vectorizes across blocks up to this size
 # Each op of a chain compiles a kernel that the next one replaces, so these two bound the time to compile.
 _MAX_STEPS = 200
 _MAX_KERNELS = 48
@@ -84,19 +83,22 @@ def _lower_elementwise(ctx: LoweringContext, *operands: Any, op: Op) -> Any:
     chain = absorbing(call, [None if each and each.step.is_reorder else each for each in producers])
     if _reorders_read(ctx, chain) > 1:
         return _lower_plain(ctx, call, "XLA can fuse it with the reorders of its operands")
-    post_ops = PostOps.from_jaxpr(jax.make_jaxpr(chain.step.function)(*chain.step.types))
+    try:
+        post_ops = PostOps.from_jaxpr(jax.make_jaxpr(chain.step.function)(*chain.step.types))
+    except NotElementwise as error:
+        return _lower_plain(ctx, call, str(error))
     if len(post_ops.steps) > _MAX_STEPS or len(tagged_steps(ctx)) >= _MAX_KERNELS:
         return _lower_plain(ctx, call, "the chain of ops is too long")
     if reason := why_not_post_op(post_ops):
         return _lower_plain(ctx, call, reason)
     shapes = [aval.shape for aval in chain.step.types]
-    if inner_length(shapes) <= _MAX_FAST_LANES:
+    if inner_length(shapes) <= MAX_FAST_LANES:
         return _lower_plain(ctx, call, "an operand changes along a short last axis")
     return _lower_kernel(ctx, chain, elementwise_kernel(post_ops, shapes, _host()))
 
 
 def _is_slow_in_xla(op: Op) -> bool:
-    if op.layout is not None and max(op.layout.blocks.values(), default=1) > _MAX_FAST_LANES:
+    if op.has_wide_blocks:
         return True
     if isinstance(op.function, Activation) and op.function.bounds and op.input_params == (op.output_params,):
         return False

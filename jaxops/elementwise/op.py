@@ -22,6 +22,8 @@ from jaxops.quantization.params import QParams
 from layouts import Layout, jax_compat
 from layouts.jax_compat import ShapedArray
 
+MAX_FAST_LANES = 8  # XLA vectorizes well across blocks up to this size
+
 
 class Function(ABC):
     """What an op computes, apart from how its operands are stored. Subclasses are frozen dataclasses."""
@@ -93,6 +95,10 @@ class Op(ElementwiseOp):
     @property
     def is_masked(self) -> bool:
         return self.layout is not None and bool(self.layout.ragged_axes(self.shape or ()))
+
+    @property
+    def has_wide_blocks(self) -> bool:
+        return self.layout is not None and max(self.layout.blocks.values(), default=1) > MAX_FAST_LANES
 
     def __repr__(self) -> str:
         return f"{self.function}{f' in {self.layout}' if self.layout else ''}"

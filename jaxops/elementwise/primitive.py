@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops.casting import is_float
+from jaxops.elementwise.derivatives import derivative_op, pull_back, push_forward
 from jaxops.elementwise.op import Op
 from layouts import jax_compat
-from layouts.jax_compat import Zero
+from layouts.jax_compat import ShapedArray, Zero
 
 
 @functools.lru_cache(maxsize=1024)
@@ -19,11 +21,6 @@ def _jitted(op: Op) -> Callable[..., jax.Array]:
         return elementwise_p.bind(*operands, op=op)
 
     return jax.jit(elementwise)
-
-
-@functools.lru_cache(maxsize=1024)
-def _differentiable(op: Op) -> Callable[..., jax.Array]:
-    return jax.jit(op.definition(for_derivatives=True))
 
 
 def _batch(args: Any, axes: Any, *, op: Op) -> tuple[jax.Array, int]:
@@ -37,33 +34,41 @@ def _batch(args: Any, axes: Any, *, op: Op) -> tuple[jax.Array, int]:
     return elementwise_p.bind(*map(aligned, args, axes), op=op), 0
 
 
-def _as_function_of(indices: list[int], args: Any, function: Callable[..., jax.Array]) -> Any:
-    def partial(*chosen: jax.Array) -> jax.Array:
-        replaced = dict(zip(indices, chosen, strict=True))
-        return function(*(jnp.asarray(replaced.get(index, arg)) for index, arg in enumerate(args)))
-
-    return partial
-
-
 def _jvp(primals: Any, tangents: Any, *, op: Op) -> tuple[jax.Array, Any]:
     result = elementwise_p.bind(*primals, op=op)
     varying = [
-        i
-        for i, each in enumerate(tangents)
+        index
+        for index, each in enumerate(tangents)
         if not isinstance(each, Zero) and is_float(jax.typeof(each).dtype)
     ]
     if not varying or not is_float(op.dtype):
         return result, Zero(jax.typeof(result).to_tangent_aval())
-    function = _as_function_of(varying, primals, _differentiable(op))
-    return result, jax.jvp(function, [primals[i] for i in varying], [tangents[i] for i in varying])[1]
+    chosen = [tangents[index] for index in varying]
+    if not op.has_wide_blocks:
+        return result, push_forward(op, primals, varying, chosen)
+    tangent = derivative_op("tangent", op, varying, op.dtype, len(chosen) + len(primals))
+    return result, elementwise_p.bind(*chosen, *primals, op=tangent)
 
 
 def _transpose(cotangent: Any, *args: Any, op: Op) -> list[Any]:
-    linear = [index for index, arg in enumerate(args) if jax_compat.is_undefined_primal(arg)]
-    function = _as_function_of(linear, args, op.definition(for_derivatives=True))
-    transposed = jax.linear_transpose(function, *(args[index].aval for index in linear))
-    cotangents = dict(zip(linear, transposed(jax_compat.instantiate_zeros(cotangent)), strict=True))
-    return [cotangents.get(index) for index in range(len(args))]
+    cotangent = jax_compat.instantiate_zeros(cotangent)
+    linear = {index: arg.aval for index, arg in enumerate(args) if jax_compat.is_undefined_primal(arg)}
+
+    def transposed(index: int, aval: ShapedArray) -> jax.Array:
+        # An operand that broadcasts, over axes or over devices, needs a sum, which is not elementwise.
+        if not op.has_wide_blocks or aval != jax.typeof(cotangent).update(dtype=aval.dtype):
+            known = [
+                jax_compat.instantiate_zeros(Zero(linear[i])) if i in linear else x
+                for i, x in enumerate(args)
+            ]
+            return pull_back(op, known, index, aval, cotangent)
+        derivative = derivative_op("cotangent", op, [index], aval.dtype, len(args))
+        others = [
+            np.zeros((), linear[i].dtype) if i in linear else x for i, x in enumerate(args) if i != index
+        ]
+        return elementwise_p.bind(cotangent, *others, op=derivative)
+
+    return [transposed(index, linear[index]) if index in linear else None for index in range(len(args))]
 
 
 elementwise_p = jax_compat.define_primitive(

@@ -65,6 +65,7 @@ PROGRAMS = {
         lambda x, b: jaxops.quantize(x.reshape(-1, 3), jaxops.QParams([1, 2, 3], axis=1)),
         0,
     ),
+    "a backward pass": (lambda x, b: jax.vjp(lambda b: relu(jaxops.add(b, 1.5)), b)[1](b), 1),
     "a very long chain": (lambda x, b: functools.reduce(jaxops.add, range(120), b), 0),
 }
 

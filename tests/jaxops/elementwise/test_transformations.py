@@ -118,6 +118,44 @@ def test_junk_reaches_neither_values_nor_gradients(layout, rng):
     chex.assert_trees_all_close(to_others, expected_others, rtol=1e-5)
 
 
+def on_blocks(function):
+    def blocked(a, b):
+        return layouts.unpack(function(layouts.pack(a, FSV16, "bfyx"), layouts.pack(b, FSV16, "bfyx")))
+
+    return blocked
+
+
+def test_backward_passes_on_blocks_equal_plain_ones(rng, backend):
+    a, b, cotangent = rng.uniform(0.5, 2, (3, 2, 20, 24, 24)).astype(np.float32)
+    functions = [getattr(jaxops, name) for name in FLOAT_OPS]
+    functions += [lambda a, b, case=case: jaxops.activation(a, *case) for case in CASES]
+    functions += [
+        lambda a, b: jaxops.fake_quantize(a, 0.7, b, 0, 1, 4),
+        lambda a, b: jaxops.multiply(a, b, dtype="float16"),
+    ]
+
+    @jax.jit
+    def gradients(a, b, cotangent):
+        results = (jax.vjp(function, a, b) for function in functions)
+        return [
+            pull_back(jax.tree.map(lambda x, y=y: x.astype(y.dtype), cotangent)) for y, pull_back in results
+        ]
+
+    results = gradients(*(with_junk(x, FSV16) for x in (a, b, cotangent)))
+    expected = jax.tree.map(lambda x: with_junk(np.asarray(x), FSV16, 0), gradients(a, b, cotangent))
+    chex.assert_trees_all_close(results, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_second_derivatives_on_blocks(outer, rng):
+    a, b = rng.uniform(0.5, 2, (2, 1, 3, 1, 2)).astype(np.float32)
+
+    def hessian(function):
+        return jax.jit(outer(jax.jacrev(function, (0, 1)), (0, 1)))(a, b[..., :1])
+
+    chex.assert_trees_all_close(hessian(on_blocks(jaxops.power)), hessian(jnp.power), rtol=1e-4, atol=1e-5)
+
+
 def test_blocked_data_under_scan_and_vmap(rng, backend):
     xs = rng.integers(0, 100, (3, 2, 20, 24, 24), np.uint8)
     stack, start = jax.vmap(lambda x: layouts.pack(x, FSV16, "bfyx"))(xs), with_junk(xs[0], FSV16, 9)
@@ -150,6 +188,7 @@ def test_sharding_and_varying_axes_are_kept(backend):
             assert result.sharding.spec[0] == "batch"
             assert_same(np.asarray(result), 2 * x)
             assert jax.jit(jax.grad(lambda x, s, f=function: f(x, s).sum(), 1))(sharded, 2.0) == x.size
+            assert_same(np.asarray(jax.jit(jax.grad(lambda x, f=function: f(x, 2.0).sum()))(sharded)), 2 * x)
 
 
 def test_transforming_an_equation_whose_operands_are_literals():
