@@ -11,8 +11,9 @@ import numpy as np
 from jaxops.casting import is_float
 from jaxops.elementwise.derivatives import derivative_op, pull_back, push_forward
 from jaxops.elementwise.op import Op
+from jaxops.fusion.post_ops import PostOps
 from layouts import jax_compat
-from layouts.jax_compat import ShapedArray, Zero
+from layouts.jax_compat import LoweringContext, ShapedArray, Zero
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,6 +72,17 @@ def _transpose(cotangent: Any, *args: Any, op: Op) -> list[Any]:
     return [transposed(index, linear[index]) if index in linear else None for index in range(len(args))]
 
 
+def _lower_on_gpu(ctx: LoweringContext, *operands: Any, op: Op) -> Any:
+    steps = PostOps.from_jaxpr(op.jaxpr(*ctx.avals_in))
+
+    def dividing_exactly(*operands: jax.Array) -> jax.Array:
+        like = op.definition()(*operands)
+        with jax.enable_x64(True):
+            return steps.applied_like(like, operands, on_gpu=True)
+
+    return jax_compat.lower_function(ctx, dividing_exactly if steps.divides else op.definition(), *operands)
+
+
 elementwise_p = jax_compat.define_primitive(
     "elementwise",
     abstract_eval=lambda *operands, op: op.jaxpr(*operands).out_avals[0],
@@ -80,3 +92,4 @@ elementwise_p = jax_compat.define_primitive(
     jvp=_jvp,
     transpose=_transpose,
 )
+jax_compat.register_lowering(elementwise_p, _lower_on_gpu, "cuda")

@@ -11,6 +11,8 @@ from jaxops.elementwise.integers import limits
 
 # Adding this to a small float32 rounds it to nearest even, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2**23
+# NVIDIA's assembler converts a float whose low bits are stored as they are, so an integer step must follow.
+_DETOUR = 2
 
 
 def exact_quotient(a: jax.Array, b: Any) -> jax.Array:
@@ -33,7 +35,7 @@ def dequantized(values: jax.Array, scale: Any, zero_point: Any, dtype: np.dtype)
 
 
 def quantized(real: jax.Array, scale: Any, zero_point: Any, dtype: np.dtype) -> jax.Array:
-    steps = exact_quotient(real, scale)
+    steps = real if isinstance(scale, float) and scale == 1 else exact_quotient(real, scale)
     if not _is_zero(zero_point):
         steps += zero_point
     if steps.dtype != np.float32:
@@ -41,8 +43,9 @@ def quantized(real: jax.Array, scale: Any, zero_point: Any, dtype: np.dtype) -> 
     # The same result as saturating_cast, in fewer instructions than XLA's conversion takes.
     # The quotient has one use, or XLA would write it to memory rather than fuse it.
     least, most = limits(dtype)
-    shifted = jax.lax.clamp(np.float32(least), steps, np.float32(most)) + _ROUNDER
-    return jax.lax.bitcast_convert_type(jnp.where(shifted == shifted, shifted, 0), np.int32).astype(dtype)
+    shifted = jax.lax.clamp(np.float32(least), steps, np.float32(most)) + (_ROUNDER + _DETOUR)
+    shifted = jnp.where(shifted == shifted, shifted, _ROUNDER + _DETOUR)
+    return (jax.lax.bitcast_convert_type(shifted, np.int32) - _DETOUR).astype(dtype)
 
 
 def unfused(product: jax.Array) -> jax.Array:

@@ -128,13 +128,27 @@ class PostOps:
         """The program in plain JAX. The first input has the shape of the result."""
         return self.applied_like(inputs[0], inputs)
 
-    def applied_like(self, like: jax.Array, inputs: Sequence[Any]) -> jax.Array:
-        """The program in plain JAX, with a result of the shape and sharding of `like`."""
+    @property
+    def divides(self) -> bool:
+        return any(map(_is_float32_division, self.steps))
+
+    def applied_like(self, like: jax.Array, inputs: Sequence[Any], *, on_gpu: bool = False) -> jax.Array:
+        """The program in plain JAX, with a result of the shape and sharding of `like`.
+
+        On a GPU, XLA's float32 division is only approximate. `on_gpu` avoids it, and needs 64-bit types.
+        """
 
         def full(value: Any) -> jax.Array:
-            return value if value is like else jnp.full_like(like, value, value.dtype)
+            array = value if value is like else jnp.full_like(like, value, value.dtype)
+            # Inside shard_map, an operand may be the same on all devices where the data is not.
+            missing = jax.typeof(like).manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+            return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
         def apply(step: Step, *arguments: jax.Array) -> jax.Array:
+            if on_gpu and _is_float32_division(step):
+                # This is closer to the quotient than any quotient is to a tie, so it rounds correctly.
+                a, b = (each.astype(np.float64) for each in arguments)
+                return (a * (1 / b)).astype(np.float32)
             return step.primitive.bind(*arguments, **dict(step.params))
 
         return self.interpret(list(map(full, inputs)), lambda each: full(each.value), apply)
@@ -183,6 +197,10 @@ class _Flattener:
         params = tuple((key, None if key in _SHAPED_PARAMS else value) for key, value in eqn.params.items())
         self.steps.append(Step(eqn.primitive, tuple(arguments), params, result.dtype))
         return [self._input_count + len(self.steps) - 1]
+
+
+def _is_float32_division(step: Step) -> bool:
+    return step.primitive.name == "div" and step.dtype == np.float32
 
 
 def _type(atom: Any) -> ShapedArray:

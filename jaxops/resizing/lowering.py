@@ -47,13 +47,20 @@ def why_no_kernel(
 
 
 def lower_resize(
-    ctx: LoweringContext, *args: Any, resampling: Resampling, post_ops: PostOps | None = None, **_: Any
+    ctx: LoweringContext,
+    *args: Any,
+    resampling: Resampling,
+    post_ops: PostOps | None = None,
+    on_gpu: bool = False,
+    **_: Any,
 ) -> Any:
     def plain(x: jax.Array, *operands: jax.Array) -> jax.Array:
         # The user's settings are for the user's code. Wide sums and run-time tables need 64 bits.
         with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             resized = definition.resample(x, resampling)
-            return post_ops(resized, *operands) if post_ops else resized
+            return (
+                post_ops.applied_like(resized, (resized, *operands), on_gpu=on_gpu) if post_ops else resized
+            )
 
     return jax_compat.lower_function(ctx, plain, *args)
 
@@ -77,7 +84,7 @@ def _lower_on(
     )
     if reason:
         logging.vlog(1, "jaxops: resize %s runs as plain JAX, since %s", resampling, reason)
-        return lower_resize(ctx, *args, resampling=resampling, post_ops=post_ops)
+        return lower_resize(ctx, *args, resampling=resampling, post_ops=post_ops, on_gpu=platform == "cuda")
 
     def kernels(x: jax.Array, *operands: jax.Array) -> jax.Array:
         shapes = [operand.shape for operand in operands]
