@@ -1,9 +1,14 @@
+import os
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 2)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers and subprocesses share a GPU
+if jax.default_backend() == "gpu":
+    jax.config.update("jax_default_matmul_precision", "highest")  # the tolerances leave no room for tf32
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

@@ -17,7 +17,8 @@ from tests.jaxops.conventions.support import assert_within, few, noise, pairs
 def test_equals_jax_image(backend, method, before, after, antialias):
     x, shape = noise((2, *before, 3)), (2, *after, 3)
     tolerance = 0 if method.name == "NEAREST" else 1e-5
-    expected = jax.image.resize(x, shape, method, antialias)
+    with jax.default_device(jax.devices("cpu")[0]):  # on a GPU, its weights come from approximate divisions
+        expected = np.asarray(jax.image.resize(x, shape, method, antialias))
     assert_within(jax_resize(x, shape, method, antialias), expected, tolerance)
 
 

@@ -15,7 +15,7 @@ FILTERS_2D = [
     ("bilinear", True),
     ("bicubic", False),
     ("bicubic", True),
-    ("lanczos", True),
+    *[("lanczos", True)] * ("lanczos" in interpolate.__doc__),  # older releases lack it
 ]
 MODES = [
     *((mode, rank, False) for mode in ("nearest", "nearest-exact", "area") for rank in (1, 2, 3)),
