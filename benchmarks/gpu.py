@@ -13,7 +13,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from benchmarks import gpu_contests, workloads
+from benchmarks import workloads
 from benchmarks.timing import THREADS, Table, geometric_mean
 from benchmarks.workloads import Workload
 
@@ -70,7 +70,7 @@ def milliseconds(contestants):
     return {name: 1e3 * min(each[name] for each in turns) for name in contestants}
 
 
-def _work(jobs, barrier, lock):
+def _work(jobs, release_memory, barrier, lock):
     """Nobody compiles while anybody measures."""
     results = []
     try:
@@ -80,7 +80,7 @@ def _work(jobs, barrier, lock):
             with lock:
                 results.append(contest and (milliseconds(contest.contestants), contest.facts))
                 del contest
-                gpu_contests.release_memory()
+                release_memory()
             barrier.wait()
     except BaseException:
         barrier.abort()
@@ -88,14 +88,17 @@ def _work(jobs, barrier, lock):
     return results
 
 
-def measure(jobs):
+def measure(jobs, release_memory):
     """`{job: (milliseconds by contestant, facts)}`. A job is a contest's function and its arguments."""
     memory = jax.devices()[0].memory_stats()["bytes_limit"] / 0.75  # JAX's limit is that share of the card
     count = max(1, min(THREADS // 2, round(memory / _BYTES_PER_PROCESS)))
     padded, context = [*jobs, *[None] * (-len(jobs) % count)], multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
         barrier, lock = manager.Barrier(count), manager.Lock()
-        futures = [pool.submit(_work, padded[number::count], barrier, lock) for number in range(count)]
+        futures = [
+            pool.submit(_work, padded[number::count], release_memory, barrier, lock)
+            for number in range(count)
+        ]
         if errors := [error for future in futures if (error := future.exception())]:
             raise ExceptionGroup("a measurement failed", errors)
     return {job: futures[index % count].result()[index // count] for index, job in enumerate(jobs)}
@@ -129,6 +132,8 @@ def main():
     if jax.default_backend() != "gpu":
         print("The GPU benchmark is skipped, since JAX finds no GPU.")
         return
+    from benchmarks import gpu_contests  # needs torch
+
     seed = workloads.SEED.value
     chosen = {"everyday workloads": EVERYDAY, f"seed {seed}": list(drawn(seed, workloads.COUNT.value))}
     sections = {
@@ -140,7 +145,7 @@ def main():
     smalls = [(gpu_contests.small, w) for w in small(seed)]
     programs = [(gpu_contests.program, name) for name in gpu_contests.PROGRAMS]
     resizes, copy = [job for jobs in sections.values() for job in jobs], (gpu_contests.copy,)
-    results = measure([*resizes, *programs, *smalls, copy])
+    results = measure([*resizes, *programs, *smalls, copy], gpu_contests.release_memory)
 
     bytes_per_ms = results[copy][1]["bytes"] / min(results[copy][0].values())
     card = jax.devices()[0].device_kind

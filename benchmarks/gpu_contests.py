@@ -9,9 +9,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
+import torch._functorch.config
+import torch._inductor.config
 
 import jaxops
 from fusion_rules import optimize
+
+torch._functorch.config.donated_buffer = False  # lets a backward pass run more than once
+torch._inductor.config.compile_threads = 1
 
 MEAN, STD = np.float32([123.7, 116.3, 103.5]), np.float32([58.4, 57.1, 57.4])
 
@@ -25,11 +31,11 @@ class Contest(NamedTuple):
 
 def release_memory():
     gc.collect()
-    _torch().cuda.empty_cache()
+    torch.cuda.empty_cache()
 
 
 def copy():
-    source = _torch().rand(2**28, device="cuda")
+    source = torch.rand(2**28, device="cuda")
     target = source.clone()
     return Contest({"torch": _torch_contestant(lambda: target.copy_(source))}, {"bytes": 2 * source.nbytes})
 
@@ -54,7 +60,6 @@ def backward(workload):
         return lambda cotangent: jax.vjp(function, jnp.zeros(shape, dtype))[1](cotangent)[0]
 
     def pull_back(function, tensor):
-        torch = _torch()
         last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim)
         memory_format = torch.contiguous_format if tensor.is_contiguous() or not last else last
         x = torch.empty(
@@ -73,7 +78,6 @@ def backward(workload):
 
 
 def normalised(workload):
-    torch = _torch()
     mean, std = (torch.from_numpy(each).cuda().reshape(3, 1, 1) for each in (MEAN, STD))
 
     def normalise(resize):
@@ -116,7 +120,6 @@ def program(name):
 
 def _contest(workload, x, ours, jax_image, bind, torch_function):
     """`bind(function, tensor)` gives the call to time. torch runs in both of its memory formats."""
-    torch = _torch()
     x.block_until_ready()
     start = time.perf_counter()
     contestants = {"jaxops": _jax_contestant(ours, x)}
@@ -164,18 +167,7 @@ def _jax_contestant(function, *arrays):
 
 
 def _torch_contestant(run):
-    return run, lambda _: _torch().cuda.synchronize()
-
-
-@functools.cache
-def _torch():
-    import torch
-    import torch._functorch.config
-    import torch._inductor.config
-
-    torch._functorch.config.donated_buffer = False  # lets a backward pass run more than once
-    torch._inductor.config.compile_threads = 1
-    return torch
+    return run, lambda _: torch.cuda.synchronize()
 
 
 def _jax_image(workload, x):
@@ -190,7 +182,7 @@ def _torch_resize(workload, x):
     linear = ["linear", "bilinear", "trilinear"][len(workload.size) - 1]
     mode = {"nearest": "nearest-exact", "linear": linear, "cubic": "bicubic"}[workload.mode]
     widens = not x.is_floating_point() and workload.mode != "nearest"  # it has no 8-bit filters on a GPU
-    y = _torch().nn.functional.interpolate(
+    y = torch.nn.functional.interpolate(
         x.float() if widens else x, workload.size, mode=mode, antialias=workload.filters_wide
     )
     return y.round().clamp(0, 255).to(x.dtype) if widens else y

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops.kernels.compiler import Machine
 from jaxops.kernels.ir.function import Function, Module
-from jaxops.kernels.ir.values import I32, U8, Pointer, Value
+from jaxops.kernels.ir.values import I32, U8, U16, Pointer, Value, unsigned
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest load or store, and the alignment of every buffer
@@ -96,6 +96,12 @@ class KernelWriter:
         name = ("s" if dtype.kind == "i" else "u") + str(8 * dtype.itemsize)
         call = f'call i32 asm "cvt.rni.sat.{name}.f32 $0, $1;", "=r,f"({x}) nounwind memory(none)'
         return x.derive(call, I32).resized(dtype)
+
+    def as_narrow_register(self, x: Value) -> Value:
+        """Asked to store the low bits of a float's register, NVIDIA's assembler converts the float."""
+        bits = x.view(unsigned(x.dtype.itemsize))
+        call = f'call i16 asm "mov.b16 $0, $1;", "=h,h"({bits.resized(U16)}) nounwind memory(none)'
+        return x.derive(call, U16).resized(bits.dtype).view(x.dtype)
 
     def _start(self, buffer_count: int) -> Function:
         module = Module(native_bfloat16=self.gpu.has_bfloat16)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
 from jaxops.kernels.cuda.device import SECTOR_BYTES, KernelWriter
-from jaxops.kernels.cuda.memory import Array, Lanes, divide
+from jaxops.kernels.cuda.memory import WORD_BYTES, Array, Lanes, divide
 from jaxops.kernels.cuda.plan import Plan, round_up
 from jaxops.kernels.cuda.stage import Store, each_item
 from jaxops.kernels.ir.conversions import saturating_cast
@@ -16,6 +16,7 @@ from jaxops.kernels.ir.values import BOOL, F32, Value, minimum, select
 def finishing_store(writer: KernelWriter, plan: Plan, destination: Array) -> Store:
     problem = plan.problem
     loaders = [_operand_loader(writer, plan, number) for number in range(len(problem.operand_shapes))]
+    reinterprets = any(step.primitive.name == "bitcast_convert_type" for step in problem.post_ops.steps)
 
     def cast(x: Value) -> Value:
         if problem.copies:
@@ -27,6 +28,8 @@ def finishing_store(writer: KernelWriter, plan: Plan, destination: Array) -> Sto
     def store(coordinates: Sequence[Value], lanes: Lanes) -> None:
         inputs = zip(map(cast, lanes), *(load(coordinates) for load in loaders), strict=True)
         results = [emit_post_ops(problem.post_ops, each) for each in inputs]
+        if reinterprets and destination.dtype.itemsize < WORD_BYTES and destination.dtype != BOOL:
+            results = list(map(writer.as_narrow_register, results))
         destination.store(destination.locate(coordinates), results)
 
     return store

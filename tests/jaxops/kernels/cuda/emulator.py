@@ -62,6 +62,9 @@ class HostWriter(KernelWriter):
     def round_to_narrow(self, x, dtype):
         return saturating_cast(x, dtype)
 
+    def as_narrow_register(self, x):
+        return x
+
     def _start(self, buffer_count):
         return Module().function("kernel", *[None] * (buffer_count + 1), I64, I64)
 

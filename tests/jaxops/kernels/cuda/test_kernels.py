@@ -140,6 +140,19 @@ def test_operands_broadcast_along_any_axes(run, rng, channels, varies):
 
 
 @each_runner
+@pytest.mark.parametrize("dtype", ["int8", "uint16"])
+def test_the_low_bits_of_a_float_are_stored_as_they_are(run, rng, dtype):
+    def low_bits(y):
+        return jax.lax.bitcast_convert_type(y + 1, np.int32).astype(dtype)
+
+    x = oracle.noise(rng, (7,), "float32")
+    problem = resize_problem(x, (14,), (0,), "nearest", post_op=low_bits)
+    np.testing.assert_array_equal(
+        run(first_plans(problem)[0], x), (x + 1).view(np.int32).astype(dtype).repeat(2)
+    )
+
+
+@each_runner
 def test_booleans_as_data_operand_and_result(run, rng):
     x, mask = rng.random((9, 31)) < 0.5, rng.random((20, 45)) < 0.5
     problem = resize_problem(x, (20, 45), (0, 1), "nearest", post_op=jnp.logical_xor, operands=[mask])

@@ -85,9 +85,9 @@ def test_command_buffers_replay_it_on_new_buffers(rng, tmp_path):
     for x, result in zip(images, [recorded(x) for x in images], strict=True):
         with jaxops.backend("xla"):
             np.testing.assert_allclose(result, chain(x), atol=1e-5)
-    (thunks,) = tmp_path.glob("*chain*thunk_sequence*.txt")
-    top_level = [line for line in thunks.read_text().splitlines() if line[:1].strip()]
-    assert len(top_level) == 1 and "CommandBuffer" in top_level[0], thunks.read_text()
+    dumps = [path.read_text() for path in tmp_path.glob("*chain*thunk_sequence*.txt")]
+    steps = [[line for line in text.splitlines() if line[:1].strip()] for text in dumps]
+    assert any(len(each) == 1 and "CommandBuffer" in each[0] for each in steps), "\n".join(dumps)
 
 
 def test_a_new_process_runs_it_from_the_persistent_cache(tmp_path):

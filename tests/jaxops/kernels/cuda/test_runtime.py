@@ -1,6 +1,7 @@
 """The way from JAX to the driver, against a stand-in for NVIDIA's library. It needs no GPU."""
 
 import ctypes
+import re
 from ctypes import CFUNCTYPE, c_int, c_int64, c_uint
 from types import SimpleNamespace
 
@@ -178,3 +179,10 @@ def test_a_machine_without_the_driver_runs_the_definition(fake, monkeypatch):
     monkeypatch.setattr(driver, "_library", lambda: ctypes.CDLL("libjaxops-absent.so"))
     assert "driver is not usable" in platforms.why_unavailable("cuda")
     assert "jaxops_" not in lowered_for_cuda(resize)
+
+
+def test_quantize_avoids_the_gpus_approximate_division(fake):
+    def quantize(x):
+        return jaxops.quantize(x, jaxops.QParams(0.1)).values
+
+    assert re.search(r"divide.*xf64", lowered_for_cuda(quantize))
