@@ -148,7 +148,7 @@ class Op(ElementwiseOp):
             x.astype(real) if params is None else reals.dequantized(x, *_read(params, extras), real)
             for x, params in zip(inputs, self.input_params, strict=True)
         ]
-        if self.output_params is not None and len(inputs) > 1:
+        if self.output_params is not None:
             inputs = [
                 reals.unfused(x) if each else x for x, each in zip(inputs, self.input_params, strict=True)
             ]
