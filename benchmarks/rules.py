@@ -145,7 +145,7 @@ def rule_cases() -> list[tuple[str, str, Case]]:
         ("move-dequantize", "gather", (lambda q: real(q)[:, np.arange(0, 112, 3)], q)),
         ("move-dequantize", "fake_quantize, max pool", (lambda x: pool(fake(x), -np.inf, jax.lax.max), skip)),
         ("move-dequantize", "fake_quantize, nearest", (lambda x: doubled(fake(x), mode="nearest"), x)),
-        ("move-dequantize", "fake_quantize, relu", (lambda x: jax.nn.relu(fake(x)), skip)),
+        ("move-dequantize", "fake_quantize, pad", (lambda x: jnp.pad(fake(x), edges), skip)),
         (
             "replace-image-resize",
             "features, linear",

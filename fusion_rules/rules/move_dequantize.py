@@ -68,7 +68,7 @@ def _moves(
     return rule(
         "move-dequantize",
         Pattern(frozenset(names), find),
-        requires=[guards.constant_parameters, *requires, guards.per_channel],
+        requires=[guards.constant_parameters, *requires, guards.per_channel, guards.split_pays_off],
         describe=lambda node, dequantization: (
             f"{label_of(node)} runs on the {dequantization.integer_dtype} values "
             f"of {mention(dequantization.nodes[-1])}"

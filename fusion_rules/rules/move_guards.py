@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import jax
@@ -14,6 +15,12 @@ from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, requ
 from fusion_rules.rules.dequantization import Dequantization
 from fusion_rules.rules.recognition import Bounds
 from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, is_interpolate_v1
+
+_FEW_ELEMENTS = 4096
+_MAX_LOOKAHEAD = 16
+_FASTER_ON_BYTES = frozenset(
+    "concatenate fused_resize pad reduce_max reduce_min reduce_window_max reduce_window_min resize".split()  # noqa: SIM905
+)
 
 
 def _why_not(move: Callable[[np.ndarray], Any], constants: Sequence[np.ndarray]) -> str | None:
@@ -46,6 +53,21 @@ def per_channel(dequantizations: list[Dequantization]) -> str | None:
         if len(axes) > 1 and each.nodes[-1].name != "jaxops.dequantize":
             return f"the constants vary along axes {axes}, and not only by channel"
     return None
+
+
+@guard
+def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | None:
+    """Splitting adds two conversions, which only some ops earn back by running on bytes."""
+    size = dequantizations[0].nodes[-1].output.size
+    if not dequantizations[0].is_fake or (isinstance(size, int) and size <= _FEW_ELEMENTS):
+        return None
+    pending = [node]
+    for each in pending:
+        if each.name in _FASTER_ON_BYTES:
+            return None
+        if len(pending) < _MAX_LOOKAHEAD and (each is node or each.name in (*CONSTANT_MOVES, "relu")):
+            pending += [user for value in each.outputs for user in islice(value.users, _MAX_LOOKAHEAD)]
+    return "splitting the fake_quantize costs more than this op and those after it would gain from 8-bit data"
 
 
 @guard

@@ -200,6 +200,13 @@ def test_fake_quantize_is_split_and_keeps_its_gradient(name, backend):
     assert name == "binary" or np.any(gradient(optimize(fn), x)[0])
 
 
+def test_a_large_fake_quantize_is_split_on_its_way_to_a_pool():
+    def fn(x):
+        return max_pool(jax.nn.relu(jaxops.fake_quantize(x, *RANGES["signed"])).swapaxes(1, 2))
+
+    assert applied(check(fn, floats(2, 32, 32, 4))).count("move-dequantize") == 3
+
+
 def test_a_split_fake_quantize_under_every_transformation():
     weights = floats(4)
 

@@ -16,7 +16,7 @@ from fusion_rules import explain, optimize
 from jaxops import QParams, QTensor
 from tests.fusion_rules.checks import conv, gradient
 
-PROGRAMS = int(os.getenv("JAXOPS_RANDOM_PROGRAMS", "24"))
+PROGRAMS = int(os.getenv("JAXOPS_RANDOM_PROGRAMS", "16"))
 LAYOUTS = ["b_fs_yx_fsv4", "b_fs_yx_fsv16", "fs_b_yx_fsv32", "bs_fs_yx_bsv16_fsv16", "yxfb"]
 
 

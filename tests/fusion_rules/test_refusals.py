@@ -179,6 +179,12 @@ CASES = [
         X,
     ),
     ("enter-call", "keeps-derivatives", custom_resize, X),
+    (
+        "move-dequantize",
+        "split-pays-off",
+        lambda x: jaxops.fake_quantize(x, -1.0, 1.0, -1.0, 1.0).T,
+        floats(80, 80),
+    ),
     ("move-dequantize", "keeps-derivatives", logged_fake_quantize, X),
     ("move-dequantize", "constant-parameters", lambda q, s: max_pool(dequantized(q, s)), Q, jnp.float32(0.5)),
     (
@@ -240,10 +246,25 @@ CASES.append(
 )
 
 
+WIDE, WIDE_WEIGHTS = floats(1, 32, 32, 64), floats(3, 3, 64, 64)
+CASES += [
+    ("choose-layout", "has-cpu-kernels", lambda x: conv(x, W), X),
+    ("choose-layout", "is-a-layer", lambda x: conv(x, W, "VALID", lhs_dilation=(2, 2)), X),
+    ("choose-layout", "is-a-layer", lambda q: conv(q, Q[:, :3, :4]), Q),
+    ("choose-layout", "beats-xla", lambda x: conv(x, W), X),
+    ("choose-layout", "beats-xla", lambda x: conv(x, WIDE_WEIGHTS[..., :2]), WIDE),
+    ("choose-layout", "beats-xla", lambda x, w: x @ w, WIDE, WIDE_WEIGHTS[0, 0]),
+    ("use-winograd", "known-finite-weights", lambda x, w: conv(x, w), WIDE, WIDE_WEIGHTS),
+]
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
 def test_refusal(case):
     rule, guard, fn, *args = case
-    report = explain(fn, *args)
+    if rule in ("choose-layout", "use-winograd") and jax.default_backend() != "cpu":
+        pytest.skip("layer kernels are for CPUs")
+    with jaxops.backend("xla" if guard == "has-cpu-kernels" else "auto"):
+        report = explain(fn, *args)
     assert (rule, guard) in refused(report), report
     for decision in report.decisions:
         assert decision.reason and "tests" in decision.source
