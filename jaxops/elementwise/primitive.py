@@ -73,7 +73,7 @@ def _transpose(cotangent: Any, *args: Any, op: Op) -> list[Any]:
 
 
 def _lower_on_gpu(ctx: LoweringContext, *operands: Any, op: Op) -> Any:
-    steps = PostOps.from_jaxpr(op.jaxpr(*ctx.avals_in))
+    steps = PostOps.from_jaxpr(op.jaxpr(*ctx.avals_in))  # type: ignore[arg-type]
 
     def dividing_exactly(*operands: jax.Array) -> jax.Array:
         like = op.definition()(*operands)
