@@ -21,7 +21,7 @@ def remembered(plan: Callable[..., Plan]) -> Callable[..., Plan]:
     @functools.wraps(plan)
     def lookup(*args: Any) -> Plan:
         try:
-            key = _key(args), jax.config.jax_enable_x64
+            key = _key(args), jax.enable_x64.value
         except TypeError:
             return plan(*args)
         if (result := plans.get(key)) is None:

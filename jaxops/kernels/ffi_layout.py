@@ -117,7 +117,8 @@ class Record:
         return cls(code.stack(np.dtype(np.uint8), layout.itemsize), layout)
 
     def field(self, name: str) -> Pointer:
-        dtype, offset = (self.layout.fields or {})[name][:2]
+        assert self.layout.fields is not None
+        dtype, offset = self.layout.fields[name][:2]
         return (self.start + offset).to(dtype.base)
 
     def __getitem__(self, name: str) -> Any:

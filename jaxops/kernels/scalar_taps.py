@@ -1,10 +1,12 @@
 """A tap table in generated code, for loops in which every lane of a vector has the same taps."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxops.kernels.ir.constants import Constants
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import I32, I64, Value, unsigned
+from jaxops.kernels.ir.values import I32, I64, Value, multiply_add, unsigned
 from jaxops.kernels.problem import Problem
 from jaxops.resizing.taps import TapTable
 
@@ -37,6 +39,20 @@ class ScalarTaps:
     def weight(self, output: Index, tap: Index) -> Value:
         assert self._weights is not None
         return self._weights[output * self.count + tap]
+
+    def weighted_sums(self, output: Index, samples: Callable[[Value], list[Value]]) -> list[Value]:
+        """`samples(index)` loads one input for each of several sums that share this output's taps."""
+
+        def add_tap(tap: Index, totals: list[Value] | None) -> list[Value]:
+            loaded = samples(self.index(output, tap))
+            if self._weights is None:
+                return loaded
+            weight = self.weight(output, tap)
+            if totals is None:
+                return [weight * sample for sample in loaded]
+            return [multiply_add(weight, *pair) for pair in zip(loaded, totals, strict=True)]
+
+        return [self.zero_if_empty(output, total) for total in self._indices.code.fold(self.count, add_tap)]
 
     def zero_if_empty(self, output: Index, total: Value) -> Value:
         """An output with no taps at all is zero, whatever its stand-in input holds."""

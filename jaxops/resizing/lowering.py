@@ -79,8 +79,9 @@ def _lower_on(
     post_ops: PostOps | None = None,
     **_: Any,
 ) -> Any:
+    x: Any = ctx.avals_in[0]
     reason = platforms.why_not_here(ctx) or why_no_kernel(
-        ctx.avals_in[0], resampling=resampling, backend=backend, platform=platform, post_ops=post_ops
+        x, resampling=resampling, backend=backend, platform=platform, post_ops=post_ops
     )
     if reason:
         logging.vlog(1, "jaxops: resize %s runs as plain JAX, since %s", resampling, reason)

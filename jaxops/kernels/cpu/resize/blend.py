@@ -7,7 +7,7 @@ import operator
 from dataclasses import dataclass
 
 from jaxops.kernels.cpu.resize import costs
-from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, ceil_div, rows
+from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, ceil_div, row_block, rows
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import Value, multiply_add
@@ -35,7 +35,9 @@ class BlendRows(Stage):
         between = math.prod(result[min(self.axes, default=0) + 1 : -1])
         missed = costs.share_beyond((self.taps + 1) * row_bytes * between, costs.FIRST_CACHE)
         rereads = max(self.taps * math.prod(result[:-1]) - math.prod(source[:-1]), 0) * row_bytes
-        row_cycles = self._step(width)[1] + costs.ROW + costs.ROW_TAP * self.taps
+        row_cycles = (
+            self._step(width)[1] + (costs.ROW + costs.ROW_TAP * self.taps) / self._row_block(result)[1]
+        )
         return math.prod(result[:-1]) * row_cycles + rereads / costs.CACHE_LINE * missed * costs.REREAD
 
     def emit(self, job: StageJob) -> None:
@@ -48,35 +50,48 @@ class BlendRows(Stage):
             for axis in self.axes
             if (table := self.grid.axes[axis].table)
         }
-        for row in rows(code, job.box):
+        axis, height = self._row_block(tuple(each.planned_count for each in job.box))
+        for first_row in rows(code, job.box, (axis, height)):
+            block = row_block(first_row, axis, height)
             for column in code.blocks(span.start * channels, span.count * channels, lanes):
-                total = self._blend(job, tables, row, column, lanes, unrolled)
-                for axis, table in tables.items():
-                    total = table.zero_if_empty(row[axis], total)
-                job.store(row, column, total)
+                totals = self._blend(job, tables, block, column, lanes, unrolled)
+                for row, total in zip(block, totals, strict=True):
+                    for resized, taps in tables.items():
+                        total = taps.zero_if_empty(row[resized], total)
+                    job.store(row, column, total)
 
     def _blend(
         self,
         job: StageJob,
         tables: dict[int, ScalarTaps],
-        row: list[Index],
+        block: list[list[Index]],
         column: Index,
         lanes: int,
         unrolled: bool,
-    ) -> Value:
+    ) -> list[Value]:
         counts = [table.count for table in tables.values()]
         combinations = list(itertools.product(*map(range, counts))) if unrolled else None
 
-        def add_tap(number: Index, total: list[Value] | None) -> list[Value]:
+        def add_tap(number: Index, row: list[Index], total: Value | None) -> Value:
             taps = dict(zip(tables, combinations[number] if combinations else [number], strict=True))
             source = [tables[a].index(at, taps[a]) if a in taps else at for a, at in enumerate(row)]
             sample = convert((job.source.row(source) + column).load(lanes), self.problem.work_dtype)
             if self.problem.copies or not taps:
-                return [sample]
+                return sample
             weight = functools.reduce(operator.mul, (tables[a].weight(row[a], taps[a]) for a in taps))
-            return [weight * sample if total is None else multiply_add(weight, sample, *total)]
+            return weight * sample if total is None else multiply_add(weight, sample, total)
 
-        return job.writer.code.fold(self.taps if unrolled else counts[0], add_tap)[0]
+        def add_taps(number: Index, totals: list[Value] | None) -> list[Value]:
+            return [add_tap(number, row, totals[at] if totals else None) for at, row in enumerate(block)]
+
+        return job.writer.code.fold(self.taps if unrolled else counts[0], add_taps)
+
+    def _row_block(self, result: Extents) -> tuple[int, int]:
+        """An axis and a number of rows along it to take at a time. Short rows share their taps that way."""
+        registers = ceil_div(result[-1] * self.grid.channels, self.lanes)
+        others = [axis for axis in range(self.grid.row_axis) if axis not in self.axes]
+        axis = max(reversed(others), key=lambda axis: min(result[axis], _REGISTERS_PER_STEP), default=None)
+        return (0, 1) if axis is None else (axis, max(min(_REGISTERS_PER_STEP // registers, result[axis]), 1))
 
     def _step(self, width: int) -> tuple[int, float]:
         """How many columns to take at a time, and the cycles that a row then needs."""

@@ -28,7 +28,6 @@ from jaxops.kernels.cpu.shuffles import permute
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import BOOL, I64, Pointer, Value, multiply_add, select, unsigned
-from jaxops.resizing.taps import TapTable
 
 _MAX_WINDOW_REGISTERS = 4
 _MAX_UNROLLED_TAPS = 12
@@ -56,14 +55,9 @@ class _Tables(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class PermuteRows(Stage):
     @property
-    def table(self) -> TapTable:
-        assert self.grid.row.table is not None
-        return self.grid.row.table
-
-    @property
     def reach(self) -> int:
         window = self._window
-        last_load = (self.table.taps - window.taps) * self.grid.channels
+        last_load = (self.row_table.taps - window.taps) * self.grid.channels
         return last_load + window.registers * self._register_lanes if window.registers else 0
 
     def store_lanes(self, result: Extents) -> int:
@@ -72,7 +66,7 @@ class PermuteRows(Stage):
     def cycles(self, source: Extents, result: Extents) -> float:
         window, count = self._window, math.prod(result[:-1])
         vectors = ceil_div(result[-1] * self.grid.channels, window.lanes)
-        table_cycles = (2 + self.table.taps) * costs.TABLE_LOAD / self._rows_per_step(result)
+        table_cycles = (2 + self.row_table.taps) * costs.TABLE_LOAD / self._rows_per_step(result)
         return count * (vectors * (window.cycles * window.lanes + table_cycles) + costs.ROW)
 
     def emit(self, job: StageJob) -> None:
@@ -80,8 +74,8 @@ class PermuteRows(Stage):
         extents = tuple(each.planned_count for each in job.box)
         axis, height, lanes = longest_leading_axis(extents), self._rows_per_step(extents), self._window.lanes
         tables = _Tables(*map(constants.array, self._tables(span.planned_count, job.reads_input)))
-        unrolled = self.table.taps <= _MAX_UNROLLED_TAPS
-        taps = self.table.taps if unrolled else constants.integer(self.table.taps)
+        unrolled = self.row_table.taps <= _MAX_UNROLLED_TAPS
+        taps = self.row_table.taps if unrolled else constants.integer(self.row_table.taps)
         start, width = span.start * self.grid.channels, span.count * self.grid.channels
         vectors = constants.integer(ceil_div(span.planned_count * self.grid.channels, lanes))
 
@@ -97,7 +91,7 @@ class PermuteRows(Stage):
 
     def _filter(self, windows: list[Pointer], tables: _Tables, pattern: Value, taps: Index) -> list[Value]:
         lanes, indices = self._window.lanes, tables.indices + pattern * self._index_lanes
-        masked = not self.problem.zero_weights_suffice and not self.table.weights.all()
+        masked = not self.problem.zero_weights_suffice and not self.row_table.weights.all()
         loaded: dict[Pointer, list[Value]] = {}
 
         def add_tap(tap: Index, totals: list[Value] | None) -> list[Value]:
@@ -122,7 +116,7 @@ class PermuteRows(Stage):
             return convert((start + tap * channels).gather(indices[i] for i in range(window.lanes)), dtype)
         width, first_tap = self._register_lanes, tap
         if window.taps > 1:
-            first_tap = min(tap - tap % window.taps, self.table.taps - window.taps)
+            first_tap = min(tap - tap % window.taps, self.row_table.taps - window.taps)
         if window.taps == 1 or tap % window.taps == 0:
             parts = (start + (first_tap * channels + part * width) for part in range(window.registers))
             loaded[start] = [convert(part.load(width), window.dtype) for part in parts]
@@ -144,14 +138,14 @@ class PermuteRows(Stage):
 
     def _first_inputs(self, columns: np.ndarray) -> np.ndarray:
         pixels, channel = np.divmod(columns, self.grid.channels)
-        return self.table.first[pixels] * self.grid.channels + channel
+        return self.row_table.first[pixels] * self.grid.channels + channel
 
     @functools.cached_property
     def _window(self) -> _Window:
         return min(self._possible_windows(), key=lambda window: window.cycles)
 
     def _possible_windows(self) -> Iterator[_Window]:
-        width, taps = self.table.output_length * self.grid.channels, self.table.taps
+        width, taps = self.row_table.output_length * self.grid.channels, self.row_table.taps
         lanes = power_of_two_within(min(width, _GATHERED_LANES))
         cycles = taps * (costs.GATHERED_LANE * lanes + costs.PERMUTE) + costs.STORE
         yield _Window(cycles / lanes, lanes, 0, 1, self.source_dtype)
@@ -165,7 +159,7 @@ class PermuteRows(Stage):
                 yield from self._windows_over(spread, lanes, dtype)
 
     def _windows_over(self, spread: int, lanes: int, dtype: np.dtype) -> Iterator[_Window]:
-        instruction, taps = self.target.permute(dtype), self.table.taps
+        instruction, taps = self.target.permute(dtype), self.row_table.taps
         register_lanes, widens_first = instruction.lanes(dtype), dtype == self.problem.work_dtype
         if lanes > register_lanes or dtype == BOOL:
             return
@@ -191,11 +185,11 @@ class PermuteRows(Stage):
         inputs = self._first_inputs(columns)
         starts = inputs.min(axis=1)
         if reads_input:
-            starts = np.minimum(starts, self.table.input_length * channels - self.reach)
+            starts = np.minimum(starts, self.row_table.input_length * channels - self.reach)
         index_dtype = unsigned(self._window.dtype.itemsize) if self._window.registers else I64
         indices = np.zeros((len(starts), self._index_lanes), index_dtype)
         indices[:, :lanes] = inputs - starts[:, None]
-        weights = self.table.weights.astype(dtype)[columns // channels].transpose(0, 2, 1)
+        weights = self.row_table.weights.astype(dtype)[columns // channels].transpose(0, 2, 1)
         records = np.hstack(
             [np.ascontiguousarray(a).reshape(len(a), -1).view(np.uint8) for a in (indices, weights)]
         )

@@ -14,6 +14,7 @@ from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.blend import MAX_UNROLLED_TAPS, BlendRows
 from jaxops.kernels.cpu.resize.grid import grids
 from jaxops.kernels.cpu.resize.permute import PermuteRows
+from jaxops.kernels.cpu.resize.pixels import MIN_CHANNELS, BlendPixels
 from jaxops.kernels.cpu.resize.tile import Extents, Stage, ceil_div
 from jaxops.kernels.cpu.resize.transposed import MAX_CHANNELS, TransposedRows
 from jaxops.kernels.cpu.schedule import processor_count
@@ -57,6 +58,8 @@ class Plan:
         stage = self.stages[reader]
         per_line = costs.CACHE_LINE // stage.source_dtype.itemsize
         columns = max(self.boxes[reader][-1] * self.grid.channels + stage.reach, stage.lanes)
+        if self.grid.row.table is None and columns <= 4 * per_line:
+            return self.boxes[reader][-1]  # such rows are pixels, which are read one after another
         # An odd number of lines keeps a column of rows from crowding into one set of the cache.
         return (ceil_div(columns, per_line) | 1) * per_line
 
@@ -67,7 +70,10 @@ class Plan:
         for number, stage in enumerate(self.stages):
             source, result = self.boxes[number : number + 2]
             elements = math.prod(source[:-1]) * self.row_stride(number) if number else 0
-            parts += [elements * stage.source_dtype.itemsize, stage.private_bytes(source, result)]
+            parts += [
+                ceil_div(elements * stage.source_dtype.itemsize, costs.CACHE_LINE) * costs.CACHE_LINE,
+                stage.private_bytes(source, result),
+            ]
         return parts
 
     @property
@@ -172,6 +178,8 @@ def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[S
     row_kinds: list[type[Stage]] = [PermuteRows]
     if grid.channels <= MAX_CHANNELS and not problem.copies:
         row_kinds.append(TransposedRows)
+    if grid.channels >= MIN_CHANNELS:
+        row_kinds.append(BlendPixels)
     for groups in _orders(problem, grid):
         for row_kind in row_kinds if grid.row.table else row_kinds[:1]:
             steps = [(row_kind if axes == (grid.row_axis,) else BlendRows, axes) for axes in groups]

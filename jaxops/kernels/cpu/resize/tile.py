@@ -16,6 +16,7 @@ from jaxops.kernels.grid import Grid
 from jaxops.kernels.ir.function import Function, Index
 from jaxops.kernels.ir.values import Pointer, Value
 from jaxops.kernels.problem import Problem
+from jaxops.resizing.taps import TapTable
 
 # The extent of a box along each axis of the grid; the last is in pixels.
 Extents = tuple[int, ...]
@@ -61,6 +62,12 @@ class Stage(ABC):
     @property
     def lanes(self) -> int:
         return self.target.lanes(self.problem.work_dtype)
+
+    @property
+    def row_table(self) -> TapTable:
+        """For a stage that resizes along rows."""
+        assert self.grid.row.table is not None
+        return self.grid.row.table
 
     @property
     def widening_cycles(self) -> float:

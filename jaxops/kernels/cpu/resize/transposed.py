@@ -19,7 +19,7 @@ from jaxops.kernels.cpu.resize.tile import (
 from jaxops.kernels.cpu.shuffles import transpose
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import Pointer, Value, multiply_add
+from jaxops.kernels.ir.values import Pointer, Value
 from jaxops.kernels.scalar_taps import ScalarTaps
 
 MAX_CHANNELS = 8  # each has an accumulator in a register
@@ -38,18 +38,16 @@ class TransposedRows(Stage):
         return (self._columns(source[-1]) + self._columns(result[-1])) * self.target.vector_bytes
 
     def cycles(self, source: Extents, result: Extents) -> float:
-        assert self.grid.row.table is not None
         height, channels = max(result[:-1]), self.grid.channels
         blocks = math.prod(result[:-1]) // height * ceil_div(height, self.lanes)
         turning = costs.STORE + costs.TRANSPOSE_ROUND * math.log2(self.lanes)
         tap = costs.TAP_LOOP + costs.TRANSPOSED_TAP * channels
-        filtering = result[-1] * (self.grid.row.table.taps * tap + costs.STORE * channels)
+        filtering = result[-1] * (self.row_table.taps * tap + costs.STORE * channels)
         loading = self._columns(source[-1]) * (turning + self.widening_cycles)
         return blocks * (loading + filtering + self._columns(result[-1]) * turning + costs.ROW * self.lanes)
 
     def emit(self, job: StageJob) -> None:
-        code, lanes, channels, table = job.writer.code, self.lanes, self.grid.channels, self.grid.row.table
-        assert table is not None
+        code, lanes, channels, table = job.writer.code, self.lanes, self.grid.channels, self.row_table
         extents = tuple(each.planned_count for each in job.box)
         axis = longest_leading_axis(extents)
         height = min(extents[axis], lanes)
@@ -74,7 +72,7 @@ class TransposedRows(Stage):
                     (turned + (column + offset) * lanes).store(vector)
             for pixel in code.blocks(outputs.start, code.value(outputs.count), 1):
                 for channel, total in enumerate(self._filter(turned, taps, pixel)):
-                    (filtered + (pixel * channels + channel) * lanes).store(taps.zero_if_empty(pixel, total))
+                    (filtered + (pixel * channels + channel) * lanes).store(total)
             for column in code.blocks(outputs.start * channels, output_width, lanes):
                 square = [(filtered + (column + offset) * lanes).load(lanes) for offset in range(lanes)]
                 for row, vector in zip(block, transpose(square), strict=False):
@@ -83,14 +81,12 @@ class TransposedRows(Stage):
     def _filter(self, turned: Pointer, taps: ScalarTaps, pixel: Index) -> list[Value]:
         lanes, channels = self.lanes, self.grid.channels
 
-        def add_tap(tap: Index, totals: list[Value] | None) -> list[Value]:
-            source, weight = turned + taps.index(pixel, tap) * (channels * lanes), taps.weight(pixel, tap)
-            samples = [(source + channel * lanes).load(lanes) for channel in range(channels)]
-            if totals is None:
-                return [weight * sample for sample in samples]
-            return [multiply_add(weight, *pair) for pair in zip(samples, totals, strict=True)]
+        def samples(index: Value) -> list[Value]:
+            return [
+                (turned + (index * channels + channel) * lanes).load(lanes) for channel in range(channels)
+            ]
 
-        return turned.code.fold(taps.count, add_tap)
+        return taps.weighted_sums(pixel, samples)
 
     def _columns(self, pixels: int) -> int:
         return max(pixels * self.grid.channels, self.lanes)
