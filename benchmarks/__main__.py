@@ -18,6 +18,8 @@ NAMES = (
     "blocked",
     "elementwise",
     "rules",
+    "layers",
+    "networks",
     "gpu",
 )
 

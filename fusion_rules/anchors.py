@@ -26,9 +26,6 @@ class Kernel(Protocol):
     def why_not_run(self, anchor: Node, platform: str) -> str | None:
         """Why the anchor's plain JAX definition will run instead, if so."""
 
-    def emit(self, group: Group) -> tuple[Callable[..., Any], list[Value]]:
-        """A function that computes the group as one equation, and the values to call it on."""
-
 
 def later_pass(group: Group) -> Node | None:
     """An op that must pass over the group's result anyway, if the post-ops cost less there than in a kernel.
@@ -38,7 +35,7 @@ def later_pass(group: Group) -> Node | None:
     value, anchor = group.last.output, group.anchor.output
     while (node := value.only_user) and views.is_reshape(node):
         value = node.output
-    if value.is_output or not value.users or not isinstance(value.size, int):
+    if group.anchor.layer or value.is_output or not value.users or not isinstance(value.size, int):
         return None
     growth = value.dtype.itemsize - anchor.dtype.itemsize
     for user in value.users:
@@ -121,6 +118,7 @@ class ResizeKernel:
         return why_no_kernel(anchor.inputs[0].aval, platform=platform, **params)
 
     def emit(self, group: Group) -> tuple[Callable[..., Any], list[Value]]:
+        """A function that computes the group as one equation, and the values to call it on."""
         anchor, program = group.anchor, PostOpProgram(group)
         resampling, earlier = anchor.params["resampling"], anchor.params.get("original")
         count = len(anchor.inputs) - 1  # the operands of post-ops that the anchor came with
@@ -139,8 +137,22 @@ class ResizeKernel:
         return fused, [*anchor.inputs, *program.inputs]
 
 
+class LayerKernel:
+    """Its groups are emitted region by region, since their layouts depend on each other."""
+
+    def why_not_post_op(self, node: Node) -> str | None:
+        if node.post_ops is not None:
+            return why_not_post_op(node.post_ops)
+        return (
+            f"{label_of(node)} lies between the layer and this op" if views.moved_axes(node) is None else None
+        )
+
+    def why_not_run(self, anchor: Node, platform: str) -> str | None:
+        return None
+
+
 _KERNELS: dict[str, Kernel] = {"resize": ResizeKernel(), "fused_resize": ResizeKernel()}
 
 
 def kernel_for(anchor: Node) -> Kernel | None:
-    return _KERNELS.get(anchor.name)
+    return LayerKernel() if anchor.layer else _KERNELS.get(anchor.name)

@@ -18,7 +18,9 @@ class Stage(enum.IntEnum):
 
     SIMPLIFY = 10
     QUANTIZE = 20
+    KERNELS = 25
     FUSE = 30
+    LAYOUT = 40
 
 
 @dataclass(frozen=True)

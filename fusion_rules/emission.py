@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from fusion_rules import views
-from fusion_rules.anchors import kernel_for, later_pass
+from fusion_rules.anchors import ResizeKernel, kernel_for, later_pass
 from fusion_rules.bodies import inside, rebind_with_bodies
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.reading import splice, trace_replacement
+from fusion_rules.regions.emission import emit_regions
 
 
 def finish(graph: Graph, is_eager: bool) -> None:
+    if graph.has_layers:
+        emit_regions(graph)
     nodes = graph.live_nodes()
     # Settled first, as in a report, since it depends on neighbours that are about to be replaced.
     kernels = {
@@ -19,7 +22,7 @@ def finish(graph: Graph, is_eager: bool) -> None:
         for node in nodes
         if node.group
         and node is node.group.anchor
-        and (kernel := kernel_for(node))
+        and isinstance(kernel := kernel_for(node), ResizeKernel)
         and not later_pass(node.group)
     }
     for node in nodes:

@@ -13,7 +13,6 @@ from fusion_rules.outline import Outline, is_counted
 from fusion_rules.report import Decision, Report
 from fusion_rules.rules import DEFAULT_RULES
 from fusion_rules.sources import label_of, source_of
-from fusion_rules.target import Target
 from fusion_rules.transform import Optimization, optimization_of
 
 
@@ -33,13 +32,13 @@ def explain(
     if rules is not None:
         optimization = dataclasses.replace(optimization, rules=RuleSet(rules))
     traced = tracing.trace(optimization.fn, args, kwargs, accepts_shapes=True)
-    graph = traced.read(optimization.network_flags)
+    graph = traced.read(optimization.network_flags, optimization.layout)
     ops_before, records = sum(map(is_counted, graph.all_nodes())), list(_unentered_calls(graph))
     optimization.engine(traced, records).run(graph)
     decisions = tuple(
         Decision(rule, guard is None, reason, source_of(node), guard) for rule, node, guard, reason in records
     )
-    ops = tuple(Outline(graph, records, Target(graph, traced.arrays)).ops)
+    ops = tuple(Outline(graph, records, graph.target).ops)
     return Report(ops_before, sum(op.is_counted for op in ops), decisions, ops)
 
 

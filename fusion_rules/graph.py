@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.extend import source_info_util
@@ -16,6 +16,11 @@ from jax.extend.source_info_util import SourceInfo
 
 from fusion_rules import constants, equations
 from jaxops.fusion.post_ops import PostOps
+
+if TYPE_CHECKING:
+    from fusion_rules.regions.anchors import Anchor
+    from fusion_rules.target import Target
+    from layouts import Layout
 
 
 class Value:
@@ -73,6 +78,7 @@ class Node:
         self.outputs = [Value(var.aval, self) for var in eqn.outvars]
         self.bodies: list[Graph] = []
         self.group: Group | None = None
+        self.layer: Anchor | None = None  # set if the node will run as a layer kernel
         self.position: tuple[int, ...] = ()  # sorts in program order
         self.notes: dict[str, Any] = {}  # where patterns share work during one visit
         self.replaced_by: list[Node] | None = None  # empty once the node is removed
@@ -156,11 +162,18 @@ class Group:
 class Graph:
     """A jaxpr with its nested jits spliced in. Loops and the like keep their bodies as further graphs."""
 
+    # Of the whole program, and set on the root only.
+    target: Target
+    layout: Layout | None = None  # that the user asked for
+
     def __init__(self, parent: Graph | None = None, *, keeps_jits: bool = False) -> None:
         self.keeps_jits = keeps_jits  # whether jits become bodies too
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.is_changed = False
+        self.has_layers = False
+        self.notes: dict[str, Any] = {}  # where patterns share work during one sweep
+        self.root: Graph = parent.root if parent else self
         self.network_flags: set[str] = parent.network_flags if parent else set()
         self.flattened_ops: dict[Any, PostOps | None] = {}  # Flattening an op of jaxops takes a trace.
         self._outputs: list[Value] = []
@@ -181,6 +194,7 @@ class Graph:
     def sweep(self) -> Iterator[Node]:
         """Each node in program order, the nodes that replace one meanwhile included."""
         pending = self.live_nodes()[::-1]
+        self.notes.clear()
         for position, node in enumerate(self.nodes):
             node.position = (position,)
         while pending:

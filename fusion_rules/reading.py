@@ -41,10 +41,11 @@ def trace_replacement(old: Node, function: Callable[..., Any], inputs: Sequence[
 
 def splice(
     old: Node, program: ClosedJaxpr, inputs: Sequence[Value], like: Sequence[Node], whole: bool = False
-) -> None:
+) -> list[Value]:
     """Replaces `old` by the equations of `program`, which are neither entered nor split if `whole`.
 
     Each takes its source line and name scope from the node of `like` with its primitive, or else the last.
+    Returns the results of `program`, which may have more than `old` has.
     """
     kin = {node.eqn.primitive: node for node in like}
 
@@ -53,7 +54,8 @@ def splice(
 
     nodes: list[Node] = []
     results = _read(old.graph, program, inputs, nodes, locate, whole)
-    old.graph.replace(old, nodes, results)
+    old.graph.replace(old, nodes, results[: len(old.outputs)])
+    return results
 
 
 def _read(

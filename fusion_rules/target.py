@@ -29,18 +29,21 @@ class Target:
             each for each in places if getattr(each, "num_devices", 0) == 1 and not hasattr(each, "mesh")
         ]
         devices: list[Any] = [device for each in single for device in each.device_set]
-        self._platform = devices[0].platform if devices else jax.default_backend()
+        self.platform = devices[0].platform if devices else jax.default_backend()
 
     def runs_as(self, anchor: Node) -> str:
         kernel = kernel_for(anchor)
         if kernel is None:
             return PLAIN
-        mesh = mesh_of(anchor.eqn)
-        is_split = any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
-        reason = kernel.why_not_run(anchor, self._platform)
-        if not reason and (is_split or (self._is_spread and not mesh.manual_axes)):
-            reason = "the program runs on several devices, and this op is outside shard_map"
+        reason = kernel.why_not_run(anchor, self.platform) or self.why_split(anchor)
         if reason:
             return f"{PLAIN}, since {reason}"
         reader = anchor.group and later_pass(anchor.group)
         return f"{KERNEL}; XLA applies its post-ops in the {label_of(reader)} after it" if reader else KERNEL
+
+    def why_split(self, node: Node) -> str | None:
+        mesh = mesh_of(node.eqn)
+        is_split = any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+        if is_split or (self._is_spread and not mesh.manual_axes):
+            return "the program runs on several devices, and this op is outside shard_map"
+        return None

@@ -11,7 +11,8 @@ from jax.extend.core import ClosedJaxpr
 
 from fusion_rules.graph import Graph, Value
 from fusion_rules.reading import read_program
-from layouts import jax_compat
+from fusion_rules.target import Target
+from layouts import Layout, jax_compat
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Traced:
     is_fixed: list[bool]  # which arrays, if concrete, are the same every time that this trace runs
     rebuild: Callable[[Sequence[Any]], Any]  # the function's result, from the program's
 
-    def read(self, network_flags: Sequence[str]) -> Graph:
+    def read(self, network_flags: Sequence[str], layout: Layout | None = None) -> Graph:
         inputs = [
             Value(aval, data=array if is_fixed else None)
             for aval, array, is_fixed in zip(self.program.in_avals, self.arrays, self.is_fixed, strict=True)
@@ -32,7 +33,9 @@ class Traced:
         is_transformed = any(isinstance(each, jax_compat.Tracer) for each in self.arrays)
         graph = Graph(keeps_jits=is_transformed and not jax_compat.is_staging())
         graph.network_flags.update(network_flags)
-        return read_program(self.program, inputs, graph)
+        read_program(self.program, inputs, graph)
+        graph.layout, graph.target = layout, Target(graph, self.arrays)
+        return graph
 
     def without(self, indices: Sequence[int]) -> "Traced":
         """The same call, with None for these arrays."""

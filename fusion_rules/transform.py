@@ -18,10 +18,12 @@ from fusion_rules.eager import run_eagerly
 from fusion_rules.emission import finish
 from fusion_rules.engine import Engine, Record
 from fusion_rules.rules import DEFAULT_RULES, NETWORK_FLAGS
+from fusion_rules.rules.choose_layout import requested_layout
+from fusion_rules.rules.fusion import FSV32_NETWORK
 from fusion_rules.tracing import Traced
 from jaxops import arguments
 from jaxops.backends import current_backend
-from layouts import jax_compat
+from layouts import Layout, jax_compat
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,6 +44,7 @@ class Optimization:
     fn: Callable[..., Any]
     rules: RuleSet
     network_flags: tuple[str, ...] = ()
+    layout: Layout | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -56,7 +59,7 @@ class Optimization:
 
     def rewritten(self, traced: Traced, engine: Engine) -> Callable[..., Sequence[Any]]:
         """The program as a function of `traced.arrays`."""
-        graph = traced.read(self.network_flags)
+        graph = traced.read(self.network_flags, self.layout)
         engine.run(graph)
         finish(graph, is_eager=not jax_compat.is_staging())
         if graph.is_changed:
@@ -117,14 +120,18 @@ def _with(arrays: Sequence[Any], indices: Iterable[int], replacements: Sequence[
 
 @overload
 def optimize(
-    fn: Function, *, rules: Iterable[Rule] = ..., network_flags: Iterable[str] = ...
+    fn: Function, *, rules: Iterable[Rule] = ..., layout: str | None = ..., network_flags: Iterable[str] = ...
 ) -> Function: ...
 @overload
 def optimize(
-    *, rules: Iterable[Rule] = ..., network_flags: Iterable[str] = ...
+    *, rules: Iterable[Rule] = ..., layout: str | None = ..., network_flags: Iterable[str] = ...
 ) -> Callable[[Function], Function]: ...
 def optimize(
-    fn: Any = ..., *, rules: Iterable[Rule] = DEFAULT_RULES, network_flags: Iterable[str] = ()
+    fn: Any = ...,
+    *,
+    rules: Iterable[Rule] = DEFAULT_RULES,
+    layout: str | None = None,
+    network_flags: Iterable[str] = (),
 ) -> Any:
     """`fn` with its ops fused and folded. It keeps its pytrees, shapes, dtypes, effects and derivatives.
 
@@ -134,14 +141,17 @@ def optimize(
       fn: a function that `jax.jit` could trace. Array arguments are traced; other leaves pass through.
         Without it, `optimize` returns a decorator.
       rules: the rules in order of priority, such as `DEFAULT_RULES.without("fold-pad")`.
+      layout: the layout for regions of convolutions and pools on a CPU, instead of `choose-layout`'s pick.
       network_flags: facts about the whole network that guards read: "fs_b_yx_fsv32_network".
     """
     rules = RuleSet(rules)
     listed = [network_flags] if isinstance(network_flags, str) else network_flags
     flags = tuple(arguments.choice("network_flags", each, NETWORK_FLAGS) for each in listed)
+    chosen = None if layout is None else requested_layout(layout)
+    flags += (FSV32_NETWORK,) * (chosen == "fs_b_yx_fsv32")
     if fn is ...:
-        return functools.partial(optimize, rules=rules, network_flags=flags)
-    optimization = Optimization(fn, rules, flags)
+        return functools.partial(optimize, rules=rules, layout=chosen, network_flags=flags)
+    optimization = Optimization(fn, rules, flags, chosen)
 
     # The attributes of a module object are its weights, which have no place on a function.
     @functools.wraps(fn, updated=())

@@ -1,11 +1,19 @@
 """The built-in rules, one file per family."""
 
 from fusion_rules.definitions import RuleSet
-from fusion_rules.rules import folding, fusion, image_resize, move_dequantize, reorders, resize_input
+from fusion_rules.rules import (
+    choose_layout,
+    folding,
+    fusion,
+    image_resize,
+    move_dequantize,
+    reorders,
+    resize_input,
+)
 
 DEFAULT_RULES = RuleSet(
     rule
-    for family in (image_resize, reorders, folding, move_dequantize, resize_input, fusion)
+    for family in (image_resize, reorders, folding, move_dequantize, resize_input, fusion, choose_layout)
     for rule in family.RULES
 )
 NETWORK_FLAGS = (fusion.FSV32_NETWORK,)

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from jaxops.derivatives import jvp_of, transpose_of
 from jaxops.fusion.post_ops import PostOps
 from jaxops.resizing.lowering import lower_resize, register_kernels
 from jaxops.resizing.primitive import resize_p, resized_type
 from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
-from layouts.jax_compat import ShapedArray, Zero
+from layouts.jax_compat import ShapedArray
 
 
 def fused_resize(
@@ -92,25 +93,11 @@ def _batch(
 
 
 def _jvp(primals: Any, tangents: Any, *, post_ops: PostOps, **params: Any) -> tuple[jax.Array, Any]:
-    # Constants must stay constants: a zero tangent times an infinite slope would be NaN.
-    varying = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, Zero)]
-    function = _as_function_of(varying, primals, params)
-    return jax.jvp(function, [primals[index] for index in varying], [tangents[index] for index in varying])
+    return jvp_of(functools.partial(_unfused, **params), primals, tangents)
 
 
 def _transpose(cotangent: Any, *args: Any, post_ops: PostOps, **params: Any) -> list[Any]:
-    linear = [index for index, arg in enumerate(args) if jax_compat.is_undefined_primal(arg)]
-    transposed = jax.linear_transpose(_as_function_of(linear, args, params), *(args[i].aval for i in linear))
-    cotangents = dict(zip(linear, transposed(jax_compat.instantiate_zeros(cotangent)), strict=True))
-    return [cotangents.get(index) for index in range(len(args))]
-
-
-def _as_function_of(indices: list[int], args: Any, params: dict[str, Any]) -> Callable[..., jax.Array]:
-    def function(*chosen: jax.Array) -> jax.Array:
-        replaced = dict(zip(indices, chosen, strict=True))
-        return _unfused(*(replaced.get(index, arg) for index, arg in enumerate(args)), **params)
-
-    return function
+    return transpose_of(functools.partial(_unfused, **params), cotangent, args)
 
 
 fused_resize_p = jax_compat.define_primitive(

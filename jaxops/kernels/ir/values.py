@@ -213,6 +213,11 @@ class Pointer:
         name = f"llvm.masked.store.{_suffix(value)}.p{self.space}"
         self.code.call(name, value, self, self.code.constant(1, I32), mask)
 
+    def prefetch(self) -> None:
+        """Starts fetching this line into the second cache. Any address will do."""
+        read, second_cache, data = (self.code.constant(number, I32) for number in (0, 2, 1))
+        self.code.call("llvm.prefetch.p0", self, read, second_cache, data)
+
     def gather(self, offsets: Iterable[Value]) -> Value:
         """One load per lane, so that nothing between the elements is touched."""
         return from_lanes([self[offset] for offset in offsets])

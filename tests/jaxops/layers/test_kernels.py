@@ -78,8 +78,12 @@ class Case:
         x = lax.pad(x, start, [(0, 0, 0)] * 2 + [(*pair, 0) for pair in zip(*padding, strict=True)])
         if layer.kind == "convolution":
             # XLA's own grouped convolution spreads a NaN to other groups.
-            pairs = zip(np.split(np.asarray(x), layer.groups, 1), np.split(weights, layer.groups), strict=True)
-            return np.hstack([lax.conv_general_dilated(*pair, strides, "VALID", None, dilations) for pair in pairs])
+            pairs = zip(
+                np.split(np.asarray(x), layer.groups, 1), np.split(weights, layer.groups), strict=True
+            )
+            return np.hstack(
+                [lax.conv_general_dilated(*pair, strides, "VALID", None, dilations) for pair in pairs]
+            )
         return lax.reduce_window(
             x, start, reducer, (1, 1, *sizes), (1, 1, *strides), "VALID", None, (1, 1, *dilations)
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxops.kernels.cpu.layers.plan import Plan
-from jaxops.kernels.cpu.layers.products import sum_products, weight_vectors
+from jaxops.kernels.cpu.layers.products import Upcoming, sum_products, weight_vectors
 from jaxops.kernels.cpu.layers.tensor import Tensor
 from jaxops.kernels.ir.constants import Constants
 from jaxops.kernels.ir.conversions import convert
@@ -28,24 +28,33 @@ def dense_tile(
     corner: Sequence[Index],
     weights: Pointer,
     channel: Index,
+    number: Index,
 ) -> list[Value]:
-    """`corner` is the image, row and column in `source` of the tile's first tap."""
+    """`corner` is the image, row and column in `source` of the tile's first tap.
+
+    `number` counts the tiles that have used these weights so far.
+    """
     layer, lanes, code = plan.layer, plan.lanes, weights.code
     start, (down, across) = source.at((corner[0], 0, *corner[1:])), layer.slides
     positions = itertools.product(*map(range, plan.pixels))
     pixels = [source.pixel_offset(row * down.stride, column * across.stride) for row, column in positions]
     offsets = constants.array(_term_offsets(plan, source))
     vectors = weight_vectors(weights, layer.terms, channel, plan.vectors, lanes)
+    width = plan.vectors * lanes
+    (following,) = weight_vectors(weights, layer.terms, channel + max(width, LANES), 1, lanes)
+    upcoming = [Upcoming.part_of(following, width, layer.terms, number, plan.tiles_per_weights)]
     group_size = layer.features // layer.groups
     first = channel // group_size if layer.groups > 1 else 0
     if plan.groups_spanned == 1:
-        return sum_products(start, pixels, offsets + first * layer.terms, layer.terms, vectors, lanes)
+        return sum_products(
+            start, pixels, offsets + first * layer.terms, layer.terms, vectors, lanes, upcoming
+        )
 
     # Every lane sums over each group that the tile touches in turn, and keeps the sum for its own.
     kept = [code.variable(code.constant(0, F32, lanes)) for _ in range(len(pixels) * plan.vectors)]
     last = (minimum(code.value(channel) + plan.vectors * lanes, layer.features) - 1) // group_size
     for group in code.range(first, last + 1):
-        sums = sum_products(start, pixels, offsets + group * layer.terms, layer.terms, vectors, lanes)
+        sums = sum_products(start, pixels, offsets + group * layer.terms, layer.terms, vectors, lanes, ())
         for number, (result, total) in enumerate(zip(kept, sums, strict=True)):
             lanes_before = (group * group_size - channel - number % plan.vectors * lanes).resized(I32)
             result.value = select(code.vector(range(lanes), I32) >= lanes_before, total, result.value)

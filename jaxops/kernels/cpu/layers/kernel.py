@@ -102,20 +102,17 @@ class _Tasks:
                 self._winograd.finish_channels(self._results, (image, channel, *start))
             # The transforms would spread a NaN over whole tiles, and turn infinities into NaNs.
             with code.when(~self._staging.is_tame):
-                self._sum_box(replace(plan, pixels=(1, 1)), (image, channel, *start), origin)
+                self._sum_box(replace(plan, pixels=(1, 1)), box, (image, channel, *start), origin)
         else:
-            self._sum_box(plan, (image, channel, *start), origin)
+            self._sum_box(plan, box, (image, channel, *start), origin)
 
     def _box_and_group(self, task: Value) -> tuple[Value, Value]:
         plan, groups = self._plan, self._plan.channel_groups
-        if plan.layer.is_lanewise and plan.layer.source.blocks:  # in the order of memory
-            per_image = math.prod(plan.boxes)
-            return task // (per_image * groups) * per_image + task % per_image, task // per_image % groups
         if plan.groups_outermost:
             return task % (plan.tasks // groups), task // (plan.tasks // groups)
         return task // groups, task % groups
 
-    def _sum_box(self, plan: Plan, corner: Sequence[Index], origin: Sequence[Index]) -> None:
+    def _sum_box(self, plan: Plan, box: Value, corner: Sequence[Index], origin: Sequence[Index]) -> None:
         code, layer, (image, channel, *start) = self._writer.code, plan.layer, corner
 
         def tiles(axis: int) -> Iterator[Value]:
@@ -123,6 +120,9 @@ class _Tasks:
             stop = minimum(start[axis] + plan.box[axis], length)
             return (minimum(at, length - step) for at in code.range(start[axis], stop, step))
 
+        number = code.variable(code.constant(0))
+        if plan.groups_outermost:
+            number.value = box * (plan.tiles_per_weights * plan.channel_groups // plan.tasks)
         for top in tiles(0):
             for left in tiles(1):
                 source, first_tap = self._first_tap(image, (top, left), origin)
@@ -130,7 +130,10 @@ class _Tasks:
                     sums = lanewise_tile(plan, source, first_tap, self._weights, channel)
                 else:
                     assert self._weights is not None
-                    sums = dense_tile(plan, self._writer.constants, source, first_tap, self._weights, channel)
+                    sums = dense_tile(
+                        plan, self._writer.constants, source, first_tap, self._weights, channel, number.value
+                    )
+                    number.value += 1
                 self._results.store_tile((image, channel, top, left), sums, (*plan.pixels, plan.vectors))
 
     def _first_tap(

@@ -16,7 +16,8 @@ from jaxops.kernels.ir.values import F32
 from jaxops.layers.layer import Layer, Slide
 
 _BOX_BYTES = 192 << 10  # of a box's input, which every group of output channels reads from the second cache
-_LANEWISE_BOX_BYTES = 16 << 10  # read once, straight after it is staged
+
+_LANEWISE_BOX_BYTES = 36 << 10  # read once, straight after it is staged
 _WINOGRAD_BOX_BYTES = 600 << 10
 _TASKS_PER_CORE = 6
 _MAX_VECTORS = 8
@@ -65,9 +66,15 @@ class Plan:
     def groups_outermost(self) -> bool:
         """Cores share out the channels if the weights are larger than the data, and else the boxes."""
         layer = self.layer
-        if layer.winograd or layer.is_lanewise:
-            return False
-        return layer.features * layer.terms > math.prod(layer.shape)
+        if self.is_staged or layer.is_lanewise:
+            return False  # Each group would stage the boxes again.
+        return layer.features * layer.terms > math.prod(layer.shape) + math.prod(layer.output_shape)
+
+    @property
+    def tiles_per_weights(self) -> int:
+        """How many register tiles in a row use one group's weights."""
+        per_box = math.prod(map(ceil_div, self.box, self.pixels))
+        return per_box * self.tasks // self.channel_groups if self.groups_outermost else per_box
 
     @cached_property
     def is_staged(self) -> bool:
@@ -180,16 +187,23 @@ def _register_tiles(plan: Plan) -> Iterator[tuple[int, int]]:
 
 def _with_box(plan: Plan) -> Plan:
     """Halves the box, rows first, until its input fits in cache and every core has several tasks."""
-    limit = _LANEWISE_BOX_BYTES if plan.layer.is_lanewise else _BOX_BYTES
+    layer = plan.layer
+    limit = _LANEWISE_BOX_BYTES if layer.is_lanewise else _BOX_BYTES
+    if plan.is_staged and 4 * layer.features * layer.terms > _CACHED_WEIGHT_BYTES:
+        limit = _CACHED_WEIGHT_BYTES  # since each box streams all the weights
     for axis in (0, 1):
         length, step = plan.layer.output_shape[2 + axis], plan.pixels[axis]
-        while plan.box[axis] > step and (
-            4 * math.prod(plan.staged_shape) > limit or plan.tasks < _TASKS_PER_CORE * processor_count()
-        ):
+        while plan.box[axis] > step and (4 * math.prod(plan.staged_shape) > limit or _has_few_tasks(plan)):
             size = ceil_div(ceil_div(plan.box[axis], step), 2) * step
             size = min(ceil_div(ceil_div(length, step), ceil_div(length, size)) * step, size)
             plan = replace(plan, box=(size, plan.box[1]) if axis == 0 else (plan.box[0], size))
     return plan
+
+
+def _has_few_tasks(plan: Plan) -> bool:
+    """If each core keeps to its own part of the image in every layer, little data has to change caches."""
+    shares_boxes = not plan.groups_outermost and plan.tasks < plan.channel_groups * processor_count()
+    return shares_boxes or plan.tasks < _TASKS_PER_CORE * processor_count()
 
 
 def _winograd_plans(layer: Layer, target: Target) -> Iterator[Plan]:

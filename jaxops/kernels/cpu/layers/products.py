@@ -1,12 +1,26 @@
 """The one register-tiled inner loop, which serves dense, grouped and pointwise convolution and matmul."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jaxops.kernels.cpu.layers.tensor import Stride
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import F32, I64, Pointer, Value, multiply_add
 from jaxops.layers.weights import LANES
+
+
+class Upcoming(NamedTuple):
+    """Weights that will be needed soon. Fetching a few with each term hides the time that memory takes."""
+
+    start: Pointer
+    per_term: int
+
+    @classmethod
+    def part_of(cls, start: Pointer, width: int, terms: int, part: Index, parts: int) -> "Upcoming":
+        """Shares `terms * width` weights out over `parts` sums."""
+        per_term = min(-(-width // parts), 4 * LANES)
+        return cls(start + part * (per_term * terms), per_term)
 
 
 def sum_products(
@@ -16,11 +30,15 @@ def sum_products(
     terms: int,
     weights: Sequence[Pointer],
     lanes: int,
+    upcoming: Sequence[Upcoming],
 ) -> list[Value]:
     """For each pixel and then each vector of weights, the sum of `start[offsets[k] + pixel] * weights[k]`."""
     code = start.code
     sums = [[code.variable(code.constant(0, F32, lanes)) for _ in weights] for _ in pixels]
     for term in code.range(0, terms):
+        for each in upcoming:
+            for line in range(0, each.per_term, LANES):
+                (each.start + (term * each.per_term + line)).prefetch()
         samples = start + offsets[term].resized(I64)
         vectors = [convert((each + term * LANES).load(lanes), F32) for each in weights]
         for pixel, totals in zip(pixels, sums, strict=True):

@@ -30,7 +30,9 @@ class Stride(NamedTuple):
 
 def strides_of(shape: Shape, layout: Layout, physical: Sequence[int]) -> tuple[Stride, ...]:
     """An axis of length 1 gets stride 0, so that it broadcasts."""
-    steps = {each: math.prod(physical[number + 1 :]) for number, each in enumerate(layout.physical_axes)}
+    steps: dict[tuple[int, int | None], int] = {
+        each: math.prod(physical[number + 1 :]) for number, each in enumerate(layout.physical_axes)
+    }
     return tuple(
         Stride(
             layout.blocks.get(axis, 1), steps[axis, None], steps.get((axis, layout.blocks.get(axis, 1)), 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxops.kernels.cpu.layers.plan import Plan
-from jaxops.kernels.cpu.layers.products import sum_products, weight_vectors
+from jaxops.kernels.cpu.layers.products import Upcoming, sum_products, weight_vectors
 from jaxops.kernels.cpu.layers.results import Results
 from jaxops.kernels.cpu.layers.tensor import Stride, Tensor
 from jaxops.kernels.ir.constants import Constants
@@ -83,10 +83,15 @@ class Winograd:
         for position in code.range(0, self._positions):
             weights = [each + position * (channels * LANES) for each in vectors]
             for tile in code.range(0, tiles, len(pixels)):
+                turn = tile // len(pixels), plan.winograd_tiles // len(pixels)
+                upcoming = [
+                    Upcoming.part_of(each + channels * LANES, LANES, channels, *turn)
+                    for each in weights[:: LANES // lanes]
+                ]
                 inputs = self._inputs + (position * self._input_stride + tile * block)
                 products = self._products + (position * self._product_stride + tile * plan.vectors * lanes)
                 for number, total in enumerate(
-                    sum_products(inputs, pixels, offsets, channels, weights, lanes)
+                    sum_products(inputs, pixels, offsets, channels, weights, lanes, upcoming)
                 ):
                     (products + number * lanes).store(total)
 

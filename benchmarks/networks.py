@@ -1,0 +1,88 @@
+"""Whole networks under `optimize`, beside plain `jax.jit` and OpenVINO in float32."""
+
+import functools
+import time
+
+import jax
+import numpy as np
+from skimage import data
+
+import jaxops
+from benchmarks import models
+from benchmarks.openvino_models import in_openvino
+from benchmarks.timing import Table, geometric_mean, jitted, race
+from fusion_rules import optimize
+
+MEAN, STD = np.float32([123.7, 116.3, 103.5]), np.float32([58.4, 57.1, 57.4])
+
+
+def photographs(batch):
+    """Normalised, 224x224 and channels last."""
+    photos = [getattr(data, name)() for name in ("chelsea", "coffee", "astronaut", "rocket")]
+    resized = [np.asarray(jaxops.resize(photo, (224, 224), dtype="float32")) for photo in photos]
+    return (np.stack([resized[number % 4] for number in range(batch)]) - MEAN) / STD
+
+
+def channels_first(images):
+    return np.ascontiguousarray(np.moveaxis(images, -1, 1)) if images.ndim == 4 else images
+
+
+def compare_latency():
+    columns = [
+        "jaxops, ms",
+        "OpenVINO, ms",
+        "jax.jit, ms",
+        "Over OpenVINO",
+        "Over jax.jit",
+        "First call, s",
+        "Largest error",
+    ]
+    table = Table("Networks at 224x224, weights closed over", ["Network", "Batch", *columns])
+    ratios = []
+    for name in models.NETWORKS:
+        weights = models.load_weights(name)
+        network = functools.partial(models.in_jax, name, weights)
+        for batch in (1, 8):
+            images, start = photographs(batch), time.perf_counter()
+            ours = jitted(optimize(network), images)
+            first_call = time.perf_counter() - start
+            plain, peer = jitted(network, images), in_openvino(name, weights, channels_first(images))
+            error = float(abs(ours() - plain()).max())
+            assert error < 2e-3
+            np.testing.assert_allclose(peer(), channels_first(np.asarray(ours())), atol=2e-3)
+            times = race({"ours": ours, "peer": peer, "plain": plain})
+            ratios.append((times["peer"] / times["ours"], times["plain"] / times["ours"]))
+            table.row(name, batch, *times.values(), *ratios[-1], first_call, error)
+            jax.clear_caches()
+    for title, column in zip(("OpenVINO", "jax.jit"), zip(*ratios, strict=True), strict=True):
+        print(f"\nOver {title}: geometric mean {geometric_mean(column):.2f}x, worst row {min(column):.2f}x")
+
+
+def compare_other_calls():
+    table = Table(
+        "Other ways to call them, at batch 1", ["Network", "Call", "jaxops, ms", "jax.jit, ms", "Speed-up"]
+    )
+    for name in models.TRAINED:
+        weights, images = models.load_weights(name), photographs(1)
+        network = functools.partial(models.in_jax, name)
+        closed = functools.partial(network, weights)
+        calls = {
+            "channels first": (
+                lambda wrap, f=closed: wrap(functools.partial(f, order="NCHW")),
+                channels_first(images),
+            ),
+            "weights as arguments": (lambda wrap, f=network: wrap(f), weights, images),
+            "vmap": (lambda wrap, f=closed: jax.vmap(wrap(f)), images[None]),
+            "grad": (lambda wrap, f=closed: jax.grad(lambda x: wrap(f)(x).sum()), images),
+        }
+        for call, (build, *arguments) in calls.items():
+            ours, plain = (jitted(build(wrap), *arguments) for wrap in (optimize, lambda f: f))
+            # By the norm, since rounding can move a value across a kink, which changes its gradient.
+            assert np.linalg.norm(ours() - plain()) < 2e-3 * np.linalg.norm(plain())
+            times = race({"ours": ours, "plain": plain})
+            table.row(name, call, *times.values(), times["plain"] / times["ours"])
+
+
+def main():
+    compare_latency()
+    compare_other_calls()

@@ -1,0 +1,186 @@
+"""The pieces that a region is made of. Each can compute its result from arrays in any layout."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fusion_rules import views
+from fusion_rules.graph import Node, Value
+from fusion_rules.regions.anchors import Anchor
+from fusion_rules.regions.frames import CHANNELS_LAST, Frame
+from jaxops.fusion.fused_resize import fused_resize
+from jaxops.fusion.post_ops import PostOps
+from jaxops.layers.primitive import apply_layer
+from jaxops.layers.weights import pack_weights
+from jaxops.resizing.primitive import resized_type
+from layouts import Layout
+
+
+class Read(NamedTuple):
+    """An array that a unit reads, before any broadcast."""
+
+    value: Value
+    frame: Frame
+
+    @classmethod
+    def of(cls, value: Value, reader: Frame) -> Read:
+        """`value` is an operand of an elementwise op whose result has the frame `reader`."""
+        source, lengths = views.unbroadcast(value, len(reader.lengths))
+        return cls(value, reader) if lengths == reader.lengths else cls(source, reader.with_lengths(lengths))
+
+
+class Chain:
+    """The elementwise nodes that follow an anchor, as post-ops. Nodes between them may change unit axes."""
+
+    def __init__(self, start: Value, frame: Frame, nodes: Sequence[Node]) -> None:
+        self._start = start
+        self._nodes = [(node, list(node.inputs)) for node in nodes]  # as replacements rewire the nodes
+        self.reads: dict[Value, Read] = {}
+        frames = {start: frame}
+        for node in nodes:
+            frame = next((frames[value] for value in node.inputs if value in frames), frame)
+            frame = frames[node.output] = frame if node.post_ops else frame.after(node) or frame
+            for value in node.inputs:
+                if value not in frames and not value.is_literal:
+                    self.reads[value] = Read.of(value, frame)
+        self.frame = frame
+
+    def post_ops(self) -> PostOps:
+        def program(start: jax.Array, *operands: jax.Array) -> jax.Array:
+            scalars = {self._start: start, **dict(zip(self.reads, operands, strict=True))}
+            for node, values in self._nodes:
+                inputs = [
+                    jnp.asarray(each.data, each.dtype) if each.is_literal else scalars[each]
+                    for each in values
+                ]
+                scalars[node.output] = (
+                    node.post_ops.applied_like(start, inputs) if node.post_ops else inputs[0]
+                )
+            return scalars[self._nodes[-1][0].output] if self._nodes else start
+
+        return PostOps.from_function(program, self._start.dtype, *(each.dtype for each in self.reads))
+
+
+class Inputs(NamedTuple):
+    """The arrays for a unit's `data`, `operands` and `other_inputs`."""
+
+    data: list[Any]
+    data_layout: Layout
+    operands: list[Any]
+    others: list[Any]
+
+
+@dataclass(eq=False)
+class Unit(ABC):
+    """`data` is read whole, and `operands` are broadcast against the result."""
+
+    nodes: list[Node]
+    frame: Frame
+    data: list[Read]
+    operands: list[Read] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.last = self.nodes[-1]
+        self.result = self.last.output
+
+    @property
+    def reads(self) -> list[Read]:
+        return [*self.data, *self.operands]
+
+    def data_layout(self, read: Read, held_in: Layout | None, layout: Layout) -> Layout:
+        """The layout that the unit takes `read` in, if it is held in one and the result is in `layout`."""
+        return layout
+
+    def other_inputs(self) -> list[Value]:
+        return []
+
+    @abstractmethod
+    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array: ...
+
+
+class View(Unit):
+    """A transpose or a change of unit axes, which moves nothing inside a region."""
+
+    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
+        return inputs.data[0]
+
+
+class Elementwise(Unit):
+    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
+        assert self.last.post_ops is not None
+        shape = layout.physical_shape(self.frame.shape)
+        return self.last.post_ops.applied_like(
+            next(x for x in inputs.operands if x.shape == shape), inputs.operands
+        )
+
+
+class Concatenation(Unit):
+    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
+        axis = self.frame.axes[self.last.params["dimension"]]
+        assert axis is not None
+        return jax.lax.concatenate(inputs.data, layout.physical_axis(axis))
+
+
+@dataclass(eq=False, kw_only=True)
+class Resize(Unit):
+    chain: Chain
+
+    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
+        logical, axes = self.nodes[0].params["resampling"], self.data[0].frame.axes
+        passes = tuple(
+            replace(each, axis=layout.physical_axis(axes[each.axis] or 0)) for each in logical.passes
+        )
+        resampling = replace(logical, passes=passes)
+        resized = resized_type(jax.typeof(inputs.data[0]), resampling=resampling)
+        original = jax.make_jaxpr(self.chain.post_ops())(resized, *inputs.operands)
+        return fused_resize(
+            *inputs.data,
+            *inputs.operands,
+            resampling=resampling,
+            backend=self.nodes[0].params["backend"],
+            original=original,
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class LayerUnit(Unit):
+    anchor: Anchor
+    chain: Chain
+    weights: Value | None = None
+    scale: Read | None = None
+
+    def data_layout(self, read: Read, held_in: Layout | None, layout: Layout) -> Layout:
+        """Kernels read any layout, except that a pool or depthwise layer needs its channels side by side."""
+        plain = read.frame.order
+        assert plain is not None
+        if held_in or plain == CHANNELS_LAST or not self.anchor.layer.is_lanewise:
+            return held_in or plain
+        return layout
+
+    def other_inputs(self) -> list[Value]:
+        traced = [self.weights] if self.weights and not self.weights.is_constant else []
+        return [*traced, *([self.scale.value] if self.scale else [])]
+
+    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
+        layer = replace(
+            self.anchor.layer,
+            post_ops=self.chain.post_ops(),
+            source=inputs.data_layout,
+            target=layout,
+            operand_shapes=tuple(read.frame.shape for read in self.operands),
+            is_scaled=self.scale is not None,
+        )
+        packed = []
+        if self.weights:
+            weights: Any = self.weights.constant if self.weights.is_constant else inputs.others[0]
+            packed = pack_weights(layer, weights.transpose(self.anchor.weight_axes))
+        if self.scale:
+            batch, channels = self.scale.frame.shape[:2]
+            packed.append(jnp.broadcast_to(inputs.others[-1].reshape(batch, channels), layer.shape[:2]))
+        return apply_layer(layer, *inputs.data, *packed, *inputs.operands)

@@ -1,0 +1,183 @@
+"""`choose-layout` gives convolutions, matmuls and pools our CPU kernels, and their regions a blocked layout.
+
+One rule marks each layer before post-ops fuse into it, and one reports on the regions afterwards.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from fusion_rules.definitions import Guard, Rule, Stage, guard
+from fusion_rules.graph import Graph, Node
+from fusion_rules.patterns import Match, Pattern, pattern
+from fusion_rules.regions.anchors import ANCHOR_NAMES, Anchor, as_anchor
+from fusion_rules.regions.finding import LAYER_DTYPES
+from fusion_rules.regions.planning import Regions
+from fusion_rules.regions.units import LayerUnit, View
+from fusion_rules.sources import label_of, mention
+from jaxops.backends import current_backend
+from jaxops.kernels import platforms
+from jaxops.kernels.cpu.layers.plan import best_winograd
+from jaxops.kernels.cpu.targets import host_target
+from layouts import Layout
+
+_MIN_MULTIPLY_ADDS = 2**14
+_FEW_FEATURES, _MANY_CHANNELS = 6, 12
+_MIN_MATMUL_COLUMNS = 12
+_DEEP_MATMUL, _TALL_MATMUL = 768, 256
+_REGION_LAYOUTS = ("byxf", "b_fs_yx_fsv4", "b_fs_yx_fsv8", "b_fs_yx_fsv16", "b_fs_yx_fsv32", "fs_b_yx_fsv32")
+
+
+def requested_layout(name: str) -> Layout:
+    try:
+        if Layout(name) in _REGION_LAYOUTS:
+            return Layout(name)
+    except ValueError:
+        pass
+    raise ValueError(
+        f"layout={name!r} cannot hold a region; use one of {', '.join(map(repr, _REGION_LAYOUTS))}"
+    )
+
+
+@pattern(*ANCHOR_NAMES)
+def _anchors(node: Node) -> Iterator[Match]:
+    is_known = all(type(length) is int for value in (*node.inputs, node.output) for length in value.shape)
+    yield Match([node], {"node": node, "anchor": as_anchor(node) if is_known else "its shape is symbolic"})
+
+
+@guard
+def has_cpu_kernels(node: Node) -> str | None:
+    if current_backend() == "xla":
+        return 'the backend is set to "xla"'
+    target = node.graph.root.target
+    if target.platform != "cpu":
+        return f"XLA's own {label_of(node)} is the fast one on the {target.platform} platform"
+    return target.why_split(node) or platforms.why_unavailable("cpu")
+
+
+@guard
+def is_a_layer(node: Node, anchor: Anchor | str) -> str | None:
+    if isinstance(anchor, str):
+        return f"{mention(node)} stays with XLA, as {anchor}"
+    dtypes = {value.dtype for value in node.inputs}
+    if len(dtypes) > 1 or not (dtypes | {node.output.dtype}).issubset(LAYER_DTYPES):
+        listed = " and ".join(sorted(map(str, dtypes | {node.output.dtype})))
+        return f"{mention(node)} is on {listed}, and layer kernels take one of float32, float16 and bfloat16"
+    precision = node.params.get("precision")
+    if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return f"{mention(node)} asks for the algorithm {precision}"
+    if any(any(value.aval.sharding.spec) for value in (*node.inputs, node.output)):
+        return f"{mention(node)} has a sharded array"
+    if not all(value.size for value in (*node.inputs, node.output)):
+        return f"{mention(node)} has an empty array"
+    return None
+
+
+@guard
+def beats_xla(node: Node, anchor: Anchor) -> str | None:
+    layer = anchor.layer
+    if node.graph.root.layout:
+        return None
+    if layer.multiply_adds < _MIN_MULTIPLY_ADDS and not node.graph.has_layers:
+        return f"{mention(node)} is too small to repay generating a kernel"
+    # Kernels fill vectors with output channels. XLA can fill them with input channels instead.
+    is_narrowing = layer.groups == 1 and layer.features < _FEW_FEATURES and layer.shape[1] > _MANY_CHANNELS
+    if is_narrowing or layer.features == layer.shape[1] == 1:
+        return f"{mention(node)} has too few output channels to fill a vector"
+    if node.name == "dot_general":
+        if not node.inputs[1].is_constant:
+            return f"the matrix of {mention(node)} is not closed over, and XLA packs it as fast as we would"
+        if layer.features < _MIN_MATMUL_COLUMNS or math.prod(layer.shape[2:]) < min(layer.shape[0], 8):
+            return f"{mention(node)} is too narrow to fill a tile of registers"
+        if layer.terms > _DEEP_MATMUL and node.output.size > _TALL_MATMUL * layer.features:
+            return f"{mention(node)} is so deep and tall that XLA's own is as fast"
+    return None
+
+
+def _mark(node: Node, anchor: Anchor) -> None:
+    node.layer, node.graph.has_layers = anchor, True
+
+
+@pattern("conv_general_dilated")
+def _winograd_candidates(node: Node) -> Iterator[Match]:
+    if node.layer and (target := host_target()) and (tile := best_winograd(node.layer.layer, target)):
+        yield Match([node], {"node": node, "tile": tile})
+
+
+@guard
+def known_finite_weights(node: Node) -> str | None:
+    weights = node.inputs[1].constant
+    if weights is None:
+        return f"the weights of {mention(node)} are not closed over, so every call would transform them"
+    return None if np.isfinite(weights).all() else f"the weights of {mention(node)} are not all finite"
+
+
+def _use_winograd(node: Node, tile: int) -> None:
+    assert node.layer is not None
+    node.layer = node.layer._replace(layer=replace(node.layer.layer, winograd=tile))
+
+
+@pattern()
+def _region_news(node: Node) -> Iterator[Match]:
+    graph = node.graph
+    if graph.has_layers:
+        if "regions" not in graph.notes:
+            graph.notes["regions"] = _sentences(graph)
+        if sentences := graph.notes["regions"].get(node):
+            yield Match([node], {"sentence": "; ".join(sentences)})
+
+
+def _sentences(graph: Graph) -> dict[Node, list[str]]:
+    regions = Regions(graph)
+    sentences: dict[Node, list[str]] = {}
+    for region in regions.regions:
+        count, layout = sum(not isinstance(unit, View) for unit in region), regions.layout_of(region[0])
+        span = (
+            f"the {count} ops from here to {mention(region[-1].last)} keep" if count > 1 else "this op keeps"
+        )
+        sentences[region[0].last] = [f"{span} {'their results' if count > 1 else 'its result'} in {layout}"]
+    for unit in regions.units:
+        for reorder in regions.reorders([unit], regions.layout_of(unit)):
+            news = f"reorder of {reorder.value} from {reorder.source} to {reorder.target}"
+            sentences.setdefault(unit.last, []).append(news)
+        if isinstance(unit, LayerUnit) and unit.scale:
+            sentences.setdefault(unit.last, []).append(
+                f"{mention(unit.nodes[0])} is applied as the layer loads"
+            )
+    return sentences
+
+
+def _annotation(
+    name: str,
+    where: Pattern,
+    guards: Sequence[Guard],
+    action: Callable[..., Any],
+    describe: Callable[..., str],
+    stage: Stage,
+) -> Rule:
+    return Rule(name, where, tuple(guards), action, describe, stage, annotates=True)
+
+
+RULES = (
+    _annotation(
+        "choose-layout",
+        _anchors,
+        [has_cpu_kernels, is_a_layer, beats_xla],
+        _mark,
+        lambda node: f"{label_of(node)} runs as a generated kernel",
+        Stage.KERNELS,
+    ),
+    _annotation(
+        "use-winograd",
+        _winograd_candidates,
+        [known_finite_weights],
+        _use_winograd,
+        lambda tile: f"{tile}x{tile} outputs share {(tile + 2) ** 2} products instead of {9 * tile**2}",
+        Stage.FUSE,
+    ),
+    _annotation("choose-layout", _region_news, [], lambda: None, lambda sentence: sentence, Stage.LAYOUT),
+)
