@@ -10,7 +10,7 @@ from benchmarks import workloads
 
 NAMES = (
     "resize",
-    "avx2",
+    "settings",
     "photos",
     "backward",
     "interfaces",

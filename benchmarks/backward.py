@@ -8,7 +8,7 @@ import torch
 
 import jaxops
 from benchmarks import peers, workloads
-from benchmarks.timing import Table, geometric_mean, jitted, race
+from benchmarks.timing import Table, jitted, race, summary
 
 _MAX_DENSE_WEIGHTS = 2e7  # jax.image builds an input-by-output matrix for each axis
 
@@ -51,7 +51,7 @@ def compare_backward(chosen):
         torch_time = min(times[number] for number in by_torch)
         ratios.append(min(torch_time, times.get("jax", np.inf)) / times["jaxops"])
         table.row(workload, times["jaxops"], torch_time, times.get("jax", "too large"), ratios[-1])
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst row {min(ratios):.2f}x")
+    print(summary(ratios))
 
 
 def compare_definition(chosen):
@@ -63,7 +63,7 @@ def compare_definition(chosen):
             times = race({"ours": jitted(workload.resize, x), "jax": jitted(jax_image(workload), x)})
         ratios.append(times["jax"] / times["ours"])
         table.row(workload, times["ours"], times["jax"], ratios[-1])
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst row {min(ratios):.2f}x")
+    print(summary(ratios))
 
 
 def main():

@@ -1,13 +1,18 @@
-"""One resize through each way of calling it, and what its kernel costs to generate and to run."""
+"""Each public function through each way of calling it, and what a resize kernel costs to generate."""
 
+import functools
 import statistics
 
 import jax
 import numpy as np
 
+import jaxops
+import layouts
 from benchmarks import workloads
 from benchmarks.timing import Table, jitted, race, seconds
 from benchmarks.workloads import Workload
+from fusion_rules import optimize
+from jaxops import conventions
 
 CASES = [
     Workload("float32", 2, 3, (32, 32), (48, 48), "linear", True),
@@ -35,6 +40,43 @@ def compare_interfaces():
         table.row(workload, *(1e3 * times[name] for name in names))
 
 
+def other_functions():
+    """Each takes float32 data of shape (N, 32, H, W)."""
+    params = jaxops.QParams(0.05, 3)
+
+    def blocked(x):
+        return layouts.pack(x, "b_fs_yx_fsv16", "NCHW")
+
+    return {
+        "interpolate": lambda x: jaxops.interpolate(x, mode="cubic", scales=(0.7, 0.7), axes=(2, 3)),
+        "torch_interpolate": lambda x: conventions.torch_interpolate(x, scale_factor=0.7, mode="bilinear"),
+        "pack": lambda x: blocked(x).data,
+        "pack, resize": lambda x: jaxops.resize(blocked(x), scale=0.7).data,
+        "add": lambda x: jaxops.add(x, x),
+        "activation": lambda x: jaxops.activation(x, "hard_swish"),
+        "fake_quantize": lambda x: jaxops.fake_quantize(x, -1.0, 1.0, -1.0, 1.0),
+        "quantize, dequantize": lambda x: jaxops.dequantize(jaxops.quantize(x, params)),
+        "optimize(resize, relu)": optimize(lambda x: jax.nn.relu(jaxops.resize(x, scale=0.7, axes=(2, 3)))),
+    }
+
+
+def compare_other_functions():
+    names = ["jit", "eager", "vmap", "jit(grad)"]
+    table = Table("Other functions, microseconds per call", ["Function", "Shape", *names, "First call, ms"])
+    for shape in ((1, 32, 10, 10), (4, 32, 150, 150)):
+        x = jax.device_put(np.random.default_rng(0).standard_normal(shape, np.float32))
+        for title, function in other_functions().items():
+            first_call = seconds(functools.partial(jitted, function, x))
+            runs = [
+                jitted(function, x),
+                lambda function=function, x=x: function(x).block_until_ready(),
+                jitted(jax.vmap(function), x[:, None]),
+                jitted(lambda x, y, function=function: jax.vjp(function, x)[1](y)[0], x, function(x)),
+            ]
+            times = race(dict(zip(names, runs, strict=True)))
+            table.row(title, shape, *(1e3 * times[name] for name in names), 1e3 * first_call)
+
+
 def measure_generation():
     """Lowering builds the tables, plans, writes the IR and runs LLVM. XLA then compiles around the call."""
     measures = {
@@ -58,3 +100,4 @@ def measure_generation():
 def main():
     measure_generation()
     compare_interfaces()
+    compare_other_functions()

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks import models, workloads
-from benchmarks.timing import THREADS, Table, geometric_mean, jitted, race
+from benchmarks.timing import THREADS, Table, jitted, race, summary
 from fusion_rules import optimize
 from fusion_rules.equations import nested_equations
 from jaxops.kernels.cpu import runtime
@@ -117,7 +117,7 @@ def compare_single_layers():
         times = race({"ours": ours, "plain": plain})
         ratios.append(times["plain"] / times["ours"])
         table.row(title, "closed over" if is_closed else "argument", *times.values(), ratios[-1])
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst row {min(ratios):.2f}x")
+    print(summary(ratios))
 
 
 def main():

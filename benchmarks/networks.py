@@ -1,7 +1,10 @@
 """Whole networks under `optimize`, beside plain `jax.jit` and OpenVINO in float32."""
 
 import functools
+import multiprocessing
+import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -77,12 +80,34 @@ def compare_other_calls():
         }
         for call, (build, *arguments) in calls.items():
             ours, plain = (jitted(build(wrap), *arguments) for wrap in (optimize, lambda f: f))
-            # By the norm, since rounding can move a value across a kink, which changes its gradient.
-            assert np.linalg.norm(ours() - plain()) < 2e-3 * np.linalg.norm(plain())
+            # By the median, since rounding can move a value across a kink, which changes its gradient.
+            assert np.median(abs(ours() - plain())) < 1e-4 * np.median(abs(plain()))
             times = race({"ours": ours, "plain": plain})
             table.row(name, call, *times.values(), times["plain"] / times["ours"])
+
+
+def run_once(name, wrap):
+    """In a process of its own. Returns the peak and the remaining resident megabytes."""
+    network = jax.jit(wrap(functools.partial(models.in_jax, name, models.load_weights(name))))
+    network(np.zeros((8, 224, 224, 3), np.float32)).block_until_ready()
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return [int(status[field].split()[0]) / 1024 for field in ("VmHWM", "VmRSS")]
+
+
+def compare_memory():
+    columns = ["Weights", "Peak: jaxops", "Peak: jax.jit", "Afterwards: jaxops", "Afterwards: jax.jit"]
+    table = Table(
+        "Resident megabytes of a process that compiles and runs one batch of 8", ["Network", *columns]
+    )
+    for name in ("resnet18", "mobilenetv2", "resnet50"):
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            ours, plain = (pool.apply(run_once, (name, wrap)) for wrap in (optimize, functools.partial))
+        weights = sum(each.nbytes for each in models.load_weights(name).values()) / 2**20
+        table.row(name, weights, ours[0], plain[0], ours[1], plain[1])
 
 
 def main():
     compare_latency()
     compare_other_calls()
+    if sys.platform == "linux":
+        compare_memory()

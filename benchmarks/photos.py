@@ -10,7 +10,7 @@ from skimage import data
 
 import jaxops
 from benchmarks import peers, workloads
-from benchmarks.timing import Table, geometric_mean, jitted, race
+from benchmarks.timing import Table, jitted, race, summary
 from fusion_rules import optimize
 
 MEAN, STD = np.float32([123.7, 116.3, 103.5]), np.float32([58.4, 57.1, 57.4])
@@ -67,7 +67,7 @@ def compare_chains():
         best = min(times[number] for number in chains)
         ratios.append(best / times["jaxops"])
         table.row(photos.shape, size, times["jaxops"], best, times["plain"], ratios[-1])
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst row {min(ratios):.2f}x")
+    print(summary(ratios))
 
 
 def compare_cold_start(count=200):

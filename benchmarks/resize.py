@@ -5,7 +5,7 @@ import numpy as np
 
 import jaxops
 from benchmarks import peers, workloads
-from benchmarks.timing import Table, geometric_mean, jitted, race
+from benchmarks.timing import Table, jitted, race, summary
 
 
 def checked_result(workload, x):
@@ -18,7 +18,7 @@ def checked_result(workload, x):
 
 def compare(title, chosen):
     table = Table(title, ["Workload", "jaxops, ms", "Best peer, ms", "Peer", "Floor, ms", "Speed-up"])
-    ratios = []
+    ratios, points = [], []
     for workload in chosen:
         x = workload.data()
         result = checked_result(workload, x)
@@ -27,10 +27,30 @@ def compare(title, chosen):
         best = min(others, key=times.get)
         ratios.append(times[best] / times["jaxops"])
         table.row(workload, times["jaxops"], times[best], best, times["floor"], ratios[-1])
+        points.append((workload.dtype, result.nbytes, ratios[-1]))
         jax.clear_caches()
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst row {min(ratios):.2f}x")
+    print(summary(ratios))
+    return points
+
+
+def plot(points, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7.5, 3.8), layout="constrained")
+    for dtype in sorted({each[0] for each in points}):
+        axes.scatter(*zip(*(each[1:] for each in points if each[0] == dtype), strict=True), label=dtype, s=22)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.axvline(32 << 20, color="grey", linestyle=":", label="fresh pages from here")
+    axes.set(xscale="log", yscale="log", xlabel="Bytes in the result", ylabel="Speed-up over the best peer")
+    axes.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5x", "1x", "2x", "4x", "8x", "16x"])
+    axes.minorticks_off()
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def main():
-    compare("Resize: everyday workloads", workloads.EVERYDAY)
-    compare(f"Resize: workloads from seed {workloads.SEED.value}", workloads.chosen())
+    points = compare("Resize: everyday workloads", workloads.EVERYDAY)
+    points += compare(f"Resize: workloads from seed {workloads.SEED.value}", workloads.chosen())
+    print(f"\nBoth together:{summary([ratio for *_, ratio in points])}")
+    if workloads.PLOT.value:
+        plot(points, workloads.PLOT.value)

@@ -48,6 +48,10 @@ def geometric_mean(ratios: Iterable[float]) -> float:
     return statistics.geometric_mean(ratios)
 
 
+def summary(ratios: Sequence[float]) -> str:
+    return f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst row {min(ratios):.2f}x"
+
+
 class Table:
     """Prints a Markdown table row by row, so that long runs show progress."""
 

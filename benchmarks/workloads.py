@@ -10,6 +10,9 @@ from absl import flags
 import jaxops
 
 SEED = flags.DEFINE_integer("seed", 0, "Draws the resize workloads that are not in the fixed list.")
+PLOT = flags.DEFINE_string(
+    "plot", None, "Where the resize benchmark writes its plot, which needs matplotlib."
+)
 COUNT = flags.DEFINE_integer("count", 30, "How many resize workloads to draw.")
 
 _MAX_BYTES = 120e6
