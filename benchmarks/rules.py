@@ -1,6 +1,7 @@
 """The pass: unchanged photo pipelines under `optimize`, each rule on and off, and the pass's own time."""
 
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -232,6 +233,7 @@ def time_the_pass() -> None:
             def program(x: jax.Array, layer: Any = layer, count: int = count) -> jax.Array:
                 return functools.reduce(lambda x, _: layer(x), range(count), x)
 
+            gc.collect()
             runs = [functools.partial(jax.make_jaxpr(f), x) for f in (program, optimize(program))]
             table.row(name, equations, *map(seconds, [*runs, functools.partial(explain, program, x)]))
 

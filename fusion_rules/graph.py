@@ -82,6 +82,7 @@ class Node:
         self.position: tuple[int, ...] = ()  # sorts in program order
         self.notes: dict[str, Any] = {}  # where patterns share work during one visit
         self.replaced_by: list[Node] | None = None  # empty once the node is removed
+        graph.root.created.append(self)
         for value in inputs:
             value.users[self] = None
         is_constant = all(value.is_constant for value in inputs) and constants.can_compute(self)
@@ -176,6 +177,7 @@ class Graph:
         self.root: Graph = parent.root if parent else self
         self.network_flags: set[str] = parent.network_flags if parent else set()
         self.flattened_ops: dict[Any, PostOps | None] = {}  # Flattening an op of jaxops takes a trace.
+        self.created: list[Node] = []  # on the root, every node that the program has had
         self._outputs: list[Value] = []
 
     @property
@@ -248,6 +250,13 @@ class Graph:
 
     def evaluate(self, *args: Any) -> list[Any]:
         return run_nodes(self.live_nodes(), dict(zip(self.inputs, args, strict=True)), self.outputs)
+
+    def discard(self) -> None:
+        """Frees the folded weights now. Links run both ways, so they would wait for the garbage collector."""
+        nodes, self.created = self.created, []
+        values = [value for node in nodes for value in (*node.inputs, *node.outputs)]
+        for each in (*{node.graph for node in nodes}, *nodes, *values):
+            vars(each).clear()
 
 
 def _detach(node: Node) -> list[Node]:

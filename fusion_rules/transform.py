@@ -1,9 +1,10 @@
 """`optimize`."""
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, overload
 
@@ -57,14 +58,15 @@ class Optimization:
         reason = "the function has side effects, so its derivatives cannot come from a second copy of it"
         return Engine(self.rules, reason if has_effects else None, records)
 
-    def rewritten(self, traced: Traced, engine: Engine) -> Callable[..., Sequence[Any]]:
-        """The program as a function of `traced.arrays`."""
+    @contextlib.contextmanager
+    def rewritten(self, traced: Traced, engine: Engine) -> Iterator[Callable[..., Sequence[Any]]]:
+        """The program as a function of `traced.arrays`, for use within the `with` block."""
         graph = traced.read(self.network_flags, self.layout)
         engine.run(graph)
         finish(graph, is_eager=not jax_compat.is_staging())
-        if graph.is_changed:
-            return graph.evaluate
-        return functools.partial(jax_compat.eval_jaxpr, traced.program.jaxpr, ())
+        original = functools.partial(jax_compat.eval_jaxpr, traced.program.jaxpr, ())
+        yield graph.evaluate if graph.is_changed else original
+        graph.discard()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -76,12 +78,14 @@ class Optimization:
             logging.log_first_n(logging.WARNING, "%r reads array values, so it ran unoptimized.", 1, self.fn)
             return result
         engine = self.engine(traced)
-        run = self.rewritten(traced, engine)
-        if not jax_compat.is_staging() and all(map(_is_concrete, traced.arrays)):
-            return traced.rebuild(run_eagerly(jax.make_jaxpr(run)(*traced.arrays), traced.arrays))
-        if engine.changed_derivatives:
-            run = self._with_original_derivatives(run, traced)
-        results = run(*traced.arrays)  # Those that are constant may be NumPy arrays by now.
+        with self.rewritten(traced, engine) as run:
+            if not jax_compat.is_staging() and all(map(_is_concrete, traced.arrays)):
+                results = run_eagerly(jax.make_jaxpr(run)(*traced.arrays), traced.arrays)
+            elif engine.changed_derivatives:
+                results = self._with_original_derivatives(run, traced)(*traced.arrays)
+            else:
+                results = list(run(*traced.arrays))
+        # Those that are constant may be NumPy arrays by now.
         return traced.rebuild([x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in results])
 
     def _with_original_derivatives(self, run: Callable[..., Any], traced: Traced) -> Callable[..., Any]:
@@ -96,15 +100,15 @@ class Optimization:
 
         @functools.partial(optimized.defjvp, symbolic_zeros=True)
         def derivative(primals: Any, tangents: Any) -> Any:
-            with jaxops.backend(backend):
-                exact = self.rewritten(known, Engine(self.rules, "derivatives are being taken"))
             arrays = _with(known.arrays, chosen, primals)
             moving = {i: t for i, t in zip(chosen, tangents, strict=True) if not isinstance(t, SymbolicZero)}
 
             def function(*moved: Any) -> list[Any]:
                 return list(exact(*_with(arrays, moving, moved)))
 
-            return jax.jvp(function, [arrays[index] for index in moving], list(moving.values()))
+            engine = Engine(self.rules, "derivatives are being taken")
+            with jaxops.backend(backend), self.rewritten(known, engine) as exact:
+                return jax.jvp(function, [arrays[index] for index in moving], list(moving.values()))
 
         return lambda *arrays: optimized(*(arrays[index] for index in chosen))
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import tracemalloc
 import weakref
 
 import jax
@@ -342,6 +343,21 @@ def test_new_weights_reuse_the_executable_and_are_not_kept_alive():
     w = weakref.ref(w)
     gc.collect()
     assert w() is None
+
+
+def test_folded_weights_do_not_wait_for_the_garbage_collector():
+    w, scale = floats(512, 512), positive(512)
+    optimized = optimize(lambda x: x @ w * scale)
+    optimized(w[:1])
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(8):
+            optimized(w[:1]).block_until_ready()
+        assert tracemalloc.get_traced_memory()[0] < 3 * w.nbytes
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_no_tracer_leaks():
