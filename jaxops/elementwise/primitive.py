@@ -11,7 +11,7 @@ import numpy as np
 from jaxops.casting import is_float
 from jaxops.elementwise.derivatives import derivative_op, pull_back, push_forward
 from jaxops.elementwise.op import Op
-from jaxops.fusion.post_ops import PostOps
+from jaxops.fusion.post_ops import NotElementwise, PostOps
 from layouts import jax_compat
 from layouts.jax_compat import LoweringContext, ShapedArray, Zero
 
@@ -73,7 +73,10 @@ def _transpose(cotangent: Any, *args: Any, op: Op) -> list[Any]:
 
 
 def _lower_on_gpu(ctx: LoweringContext, *operands: Any, op: Op) -> Any:
-    steps = PostOps.from_jaxpr(op.jaxpr(*ctx.avals_in))  # type: ignore[arg-type]
+    try:
+        steps = PostOps.from_jaxpr(op.jaxpr(*ctx.avals_in))  # type: ignore[arg-type]
+    except NotElementwise:  # a derivative may use any primitive, and has no ties to get right
+        return jax_compat.lower_function(ctx, op.definition(), *operands)
 
     def dividing_exactly(*operands: jax.Array) -> jax.Array:
         like = op.definition()(*operands)
