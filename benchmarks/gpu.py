@@ -3,10 +3,12 @@
 Compiling the peers takes most of the time, so several processes compile at once and then measure in turn.
 """
 
+import contextlib
 import math
 import multiprocessing
 import os
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -17,18 +19,18 @@ from benchmarks import workloads
 from benchmarks.timing import THREADS, Table, geometric_mean
 from benchmarks.workloads import Workload
 
-_BYTES = (300e6, 600e6)  # several times the L2 cache, and long enough to hide the cost of a call
-_BYTES_PER_PROCESS = 10e9
+_BYTES = (280e6, 400e6)  # several times the L2 cache, and long enough to hide the cost of a call
+_BYTES_PER_PROCESS, _JAX_SHARE = 14e9, 0.6  # torch has the rest
 _ROUNDS, _TURN_SECONDS = 3, 0.01
 
 EVERYDAY = [
-    Workload("uint8", 64, 3, (1080, 1920), (224, 224), "linear", True, antialias=True),
-    Workload("float32", 16, 21, (256, 256), (1024, 1024), "linear", False),
+    Workload("uint8", 48, 3, (1080, 1920), (224, 224), "linear", True, antialias=True),
+    Workload("float32", 8, 21, (256, 256), (1024, 1024), "linear", False),
     Workload("bfloat16", 32, 128, (128, 128), (256, 256), "linear", True),
-    Workload("float16", 32, 256, (100, 168), (200, 336), "nearest", False),
-    Workload("float32", 8, 3, (1080, 1920), (2160, 3840), "cubic", False),
+    Workload("float16", 16, 256, (100, 168), (200, 336), "nearest", False),
+    Workload("float32", 4, 3, (1080, 1920), (2160, 3840), "cubic", False),
     Workload("float32", 32, 3, (720, 1280), (613, 1091), "cubic", False),
-    Workload("float32", 64, 3, (1024, 1024), (299, 299), "cubic", False, antialias=True),
+    Workload("float32", 32, 3, (1024, 1024), (299, 299), "cubic", False, antialias=True),
 ]
 
 
@@ -65,50 +67,59 @@ def milliseconds(contestants):
         wait(result)
         return (time.perf_counter() - start) / calls
 
+    for each in contestants.values():
+        turn(*each, 2)
     calls = {name: math.ceil(_TURN_SECONDS / turn(*each, 2)) + 2 for name, each in contestants.items()}
     turns = [{name: turn(*each, calls[name]) for name, each in contestants.items()} for _ in range(_ROUNDS)]
     return {name: 1e3 * min(each[name] for each in turns) for name in contestants}
 
 
-def _work(jobs, release_memory, barrier, lock):
+def _work(jobs, barrier, lock):
     """Nobody compiles while anybody measures."""
-    results = []
-    try:
-        for job in jobs:
+    from benchmarks.gpu_contests import release_memory
+
+    results = {}
+    for job in jobs:
+        contest = None
+        with _reporting_failure(job):
             contest = job and job[0](*job[1:])
-            barrier.wait()
-            with lock:
-                results.append(contest and (milliseconds(contest.contestants), contest.facts))
-                del contest
-                release_memory()
-            barrier.wait()
-    except BaseException:
-        barrier.abort()
-        raise
+        barrier.wait()
+        with lock, _reporting_failure(job):
+            if contest:
+                results[job] = milliseconds(contest.contestants), contest.facts
+            contest = None
+            release_memory()
+        barrier.wait()
     return results
 
 
-def measure(jobs, release_memory):
+@contextlib.contextmanager
+def _reporting_failure(job):
+    try:
+        yield
+    except Exception:
+        print(f"FAILED: {job}\n{traceback.format_exc(limit=-3)}", flush=True)
+
+
+def measure(jobs):
     """`{job: (milliseconds by contestant, facts)}`. A job is a contest's function and its arguments."""
     memory = jax.devices()[0].memory_stats()["bytes_limit"] / 0.75  # JAX's limit is that share of the card
     count = max(1, min(THREADS // 2, round(memory / _BYTES_PER_PROCESS)))
+    os.environ.update(
+        XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION=str(_JAX_SHARE / count)
+    )
     padded, context = [*jobs, *[None] * (-len(jobs) % count)], multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        barrier, lock = manager.Barrier(count), manager.Lock()
-        futures = [
-            pool.submit(_work, padded[number::count], release_memory, barrier, lock)
-            for number in range(count)
-        ]
-        if errors := [error for future in futures if (error := future.exception())]:
-            raise ExceptionGroup("a measurement failed", errors)
-    return {job: futures[index % count].result()[index // count] for index, job in enumerate(jobs)}
+        shared = manager.Barrier(count), manager.Lock()
+        futures = [pool.submit(_work, padded[number::count], *shared) for number in range(count)]
+        return {job: result for future in futures for job, result in future.result().items()}
 
 
 def report_resizes(title, jobs, results, bytes_per_ms):
     peers = ["jax.image", "torch", "torch.compile"]
     table = Table(f"{title}, ms", ["Workload", "jaxops", *peers, "Floor", "Speed-up", "Over the floor"])
     speedups, excesses = [], []
-    for job in jobs:
+    for job in filter(results.get, jobs):
         times, facts = results[job]
         best = [
             min((t for name, t in times.items() if name.split()[0] == peer), default=math.inf)
@@ -145,20 +156,23 @@ def main():
     smalls = [(gpu_contests.small, w) for w in small(seed)]
     programs = [(gpu_contests.program, name) for name in gpu_contests.PROGRAMS]
     resizes, copy = [job for jobs in sections.values() for job in jobs], (gpu_contests.copy,)
-    results = measure([*resizes, *programs, *smalls, copy], gpu_contests.release_memory)
+    jobs = [copy, *resizes, *programs, *smalls]
+    results = measure(jobs)
 
     bytes_per_ms = results[copy][1]["bytes"] / min(results[copy][0].values())
     card = jax.devices()[0].device_kind
     print(f"\n{card}, JAX {jax.__version__}; a copy moves {bytes_per_ms / 1e9:.2f} TB/s.")
-    for title, jobs in sections.items():
-        report_resizes(title, jobs, results, bytes_per_ms)
+    for title, section in sections.items():
+        report_resizes(title, section, results, bytes_per_ms)
     table = Table("Small inputs, microseconds", ["Workload", "jaxops", "jax.image", "Launches"])
-    for job in smalls:
+    for job in filter(results.get, smalls):
         times, facts = results[job]
         table.row(job[1], 1e3 * times["jaxops"], 1e3 * times["jax.image"], facts["launches"])
     table = Table("Programs, ms", ["Program", "optimize", "jit alone", "Speed-up"])
-    for job in programs:
+    for job in filter(results.get, programs):
         times, _ = results[job]
         table.row(job[1], times["optimize"], times["jit"], times["jit"] / times["optimize"])
-    seconds = [results[job][1]["first call"] for job in resizes]
+    seconds = [results[job][1]["first call"] for job in resizes if job in results]
     print(f"\nFirst call: median {np.median(seconds):.2f} s, longest {max(seconds):.2f} s.")
+    if failures := len(jobs) - len(results):
+        raise SystemExit(f"{failures} measurements failed, and are missing above.")

@@ -30,6 +30,7 @@ class Contest(NamedTuple):
 
 
 def release_memory():
+    torch._dynamo.reset()
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -57,7 +58,7 @@ def backward(workload):
     cotangent = jax.random.uniform(jax.random.key(0), workload.shape(workload.size), dtype, 0.5, 1)
 
     def transposed(function):
-        return lambda cotangent: jax.vjp(function, jnp.zeros(shape, dtype))[1](cotangent)[0]
+        return lambda y: jax.vjp(function, jnp.zeros((len(y), *shape[1:]), dtype))[1](y)[0]
 
     def pull_back(function, tensor):
         last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim)
@@ -127,9 +128,10 @@ def _contest(workload, x, ours, jax_image, bind, torch_function):
     result = contestants["jaxops"][0]()
     facts["bytes"] = x.nbytes + result.nbytes
     with jaxops.backend("xla"):
-        expected = np.asarray(jax.jit(ours)(x)[-1], np.float32)
+        expected = np.asarray(jax.jit(ours)(x[-1:])[0], np.float32)
     tolerance = {1: 1, 2: 0.01 * abs(expected).max(), 4: 1e-5 * abs(expected).max()}[result.dtype.itemsize]
     np.testing.assert_allclose(np.asarray(result[-1], np.float32), expected, atol=tolerance)
+    del result
 
     if workload.mode == "nearest" or max(np.multiply(workload.spatial, workload.size)) <= _MAX_MATRIX:
         contestants["jax.image"] = _jax_contestant(jax_image, x)
@@ -138,7 +140,6 @@ def _contest(workload, x, ours, jax_image, bind, torch_function):
     formats = {"planar": tensor.contiguous()}
     if workload.channels > 1 and tensor.ndim > 3:
         formats["interleaved"] = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
-    torch._dynamo.reset()
     for name, each in formats.items():
         for peer, function in (
             ("torch", torch_function),
@@ -147,6 +148,8 @@ def _contest(workload, x, ours, jax_image, bind, torch_function):
             try:
                 run = bind(function, each)
                 mean = run()[-1].float().mean().item()
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError as error:
                 print(f"{peer} refuses {workload}, {name}: {str(error)[:150]}", flush=True)
                 continue
@@ -156,7 +159,7 @@ def _contest(workload, x, ours, jax_image, bind, torch_function):
                     f"{peer} gives a mean of {mean:.3g} for {expected.mean():.3g} on {workload}", flush=True
                 )
             contestants[f"{peer} {name}"] = _torch_contestant(run)
-    release_memory()
+            torch.cuda.empty_cache()
     return Contest(contestants, facts)
 
 
