@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxops.kernels import compiler
+from jaxops.kernels.cpu import allocator
 from jaxops.kernels.cpu.dispatch import dispatcher
 from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
@@ -53,6 +54,7 @@ class KernelWriter:
 
 def call(kernel: Kernel, result: jax.ShapeDtypeStruct, *inputs: jax.Array) -> jax.Array:
     """Calls `kernel` from a lowering rule."""
+    allocator.expect_result(kernel.schedule.result_bytes)
     scratch = jax.ShapeDtypeStruct((kernel.schedule.workers, kernel.schedule.scratch_bytes), np.uint8)
     return jax.ffi.ffi_call(_register(kernel), (result, scratch))(kernel.constants, *inputs)[0]
 
