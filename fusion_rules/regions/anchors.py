@@ -15,6 +15,7 @@ _POOL_AXES: dict[int, list[tuple[int, ...]]] = {
     4: [(0, 2, 3, 1), (0, 1, 2, 3)],
 }
 _MATMUL_AXES: dict[int, tuple[int, ...]] = {1: (1,), 2: (3, 1), 3: (0, 3, 1), 4: (0, 2, 3, 1)}
+_MAX_POOL_SIDE = 4096  # kernels sum each row in order, which would lose accuracy beyond this
 REDUCTIONS = {"reduce_max": "max", "reduce_min": "min", "reduce_sum": "sum"}
 ANCHOR_NAMES = ("conv_general_dilated", "dot_general", *_POOLS)
 
@@ -43,7 +44,11 @@ def global_pool(node: Node, source: Frame) -> Anchor | None:
     """A reduction over exactly the height and the width."""
     reduced = {source.axes[axis] for axis in node.params["axes"] if source.lengths[axis] != 1}
     kept = tuple(each for axis, each in enumerate(source.axes) if axis not in node.params["axes"])
-    if not reduced or reduced != {2, 3}.intersection(source.long_axes):
+    if (
+        not reduced
+        or max(source.shape[2:]) > _MAX_POOL_SIDE
+        or reduced != {2, 3}.intersection(source.long_axes)
+    ):
         return None
     slides = [Slide(length) for length in source.shape[2:]]
     return _anchor(node, REDUCTIONS[node.name], source, Frame(node.output.shape, kept), slides)
@@ -113,6 +118,8 @@ def _pool(node: Node) -> Anchor | str:
         strict=True,
     )
     slides = [Slide(*map(int, (size, step, gap, *pads))) for size, step, gap, pads in moves]
+    if max(params["window_dimensions"], default=0) > _MAX_POOL_SIDE:
+        return f"its window is over {_MAX_POOL_SIDE} long"
     moving = {axis for axis, slide in enumerate(slides) if slide != Slide()}
     # Libraries add axes of length 1 around a pool, which say nothing about its layout.
     spare = [axis for axis in range(rank) if axis not in moving and node.output.shape[axis] == 1]

@@ -16,6 +16,7 @@ from fusion_rules.regions.anchors import Anchor
 from fusion_rules.regions.frames import CHANNELS_LAST, Frame
 from jaxops.fusion.fused_resize import fused_resize
 from jaxops.fusion.post_ops import PostOps
+from jaxops.layers.layer import Layer
 from jaxops.layers.primitive import apply_layer
 from jaxops.layers.weights import pack_weights
 from jaxops.resizing.primitive import resized_type
@@ -177,10 +178,20 @@ class LayerUnit(Unit):
             is_scaled=self.scale is not None,
         )
         packed = []
-        if self.weights:
-            weights: Any = self.weights.constant if self.weights.is_constant else inputs.others[0]
-            packed = pack_weights(layer, weights.transpose(self.anchor.weight_axes))
+        if self.weights and self.weights.is_constant:
+            packed = list(self._packed_once(layer, self.weights))
+        elif self.weights:
+            packed = pack_weights(layer, inputs.others[0].transpose(self.anchor.weight_axes))
         if self.scale:
             batch, channels = self.scale.frame.shape[:2]
             packed.append(jnp.broadcast_to(inputs.others[-1].reshape(batch, channels), layer.shape[:2]))
         return apply_layer(layer, *inputs.data, *packed, *inputs.operands)
+
+    def _packed_once(self, layer: Layer, weights: Value) -> list[Any]:
+        """Layers that share weights, as in an unrolled loop, share the packed copy."""
+        key = weights, self.anchor.weight_axes, replace(self.anchor.layer, shape=(0, layer.shape[1], 0, 0))
+        known = self.last.graph.notes.setdefault("packed weights", {})
+        if key not in known:
+            assert weights.constant is not None
+            known[key] = pack_weights(layer, weights.constant.transpose(self.anchor.weight_axes))
+        return known[key]

@@ -27,6 +27,7 @@ from layouts import Layout
 
 _MIN_MULTIPLY_ADDS = 2**14
 _FEW_FEATURES, _MANY_CHANNELS = 6, 12
+_WIDE_INPUT, _MAX_HALO_ELEMENTS = 64, 2**17
 _MIN_MATMUL_COLUMNS = 12
 _DEEP_MATMUL, _TALL_MATMUL = 768, 256
 _REGION_LAYOUTS = ("byxf", "b_fs_yx_fsv4", "b_fs_yx_fsv8", "b_fs_yx_fsv16", "b_fs_yx_fsv32", "fs_b_yx_fsv32")
@@ -88,6 +89,10 @@ def beats_xla(node: Node, anchor: Anchor) -> str | None:
     is_narrowing = layer.groups == 1 and layer.features < _FEW_FEATURES and layer.shape[1] > _MANY_CHANNELS
     if is_narrowing or layer.features == layer.shape[1] == 1:
         return f"{mention(node)} has too few output channels to fill a vector"
+    halo = math.prod(each.reach(1) for each in layer.slides) * layer.shape[1]
+    is_dilated = layer.groups == 1 and any(each.dilation > 1 for each in layer.slides)
+    if is_dilated and layer.shape[1] >= _WIDE_INPUT and halo > _MAX_HALO_ELEMENTS:
+        return f"the window of {mention(node)} is spread too wide to stay in cache"
     if node.name == "dot_general":
         if not node.inputs[1].is_constant:
             return f"the matrix of {mention(node)} is not closed over, and XLA packs it as fast as we would"
@@ -105,7 +110,9 @@ def _mark(node: Node, anchor: Anchor) -> None:
 @pattern("conv_general_dilated")
 def _winograd_candidates(node: Node) -> Iterator[Match]:
     if node.layer and (target := host_target()) and (tile := best_winograd(node.layer.layer, target)):
-        yield Match([node], {"node": node, "tile": tile})
+        yield Match(
+            [node], {"node": node, "tile": tile, "weights_axis": node.params["dimension_numbers"].rhs_spec[0]}
+        )
 
 
 @guard
@@ -114,6 +121,16 @@ def known_finite_weights(node: Node) -> str | None:
     if weights is None:
         return f"the weights of {mention(node)} are not closed over, so every call would transform them"
     return None if np.isfinite(weights).all() else f"the weights of {mention(node)} are not all finite"
+
+
+@guard
+def inexact_anyway(node: Node, weights_axis: int) -> str | None:
+    """Programs rely on such filters, as in counting a mask, to give exact zeros and no negative sums."""
+    weights = np.moveaxis(np.asarray(node.inputs[1].constant), weights_axis, 0)
+    low, high = weights.min(axis=(1, 2, 3)), weights.max(axis=(1, 2, 3))
+    if np.any((low < 0) != (high > 0)) or np.array_equal(weights, weights.round()):
+        return f"{mention(node)} has filters of one sign or of whole numbers, whose exactness would be lost"
+    return None
 
 
 def _use_winograd(node: Node, tile: int) -> None:
@@ -174,7 +191,7 @@ RULES = (
     _annotation(
         "use-winograd",
         _winograd_candidates,
-        [known_finite_weights],
+        [known_finite_weights, inexact_anyway],
         _use_winograd,
         lambda tile: f"{tile}x{tile} outputs share {(tile + 2) ** 2} products instead of {9 * tile**2}",
         Stage.FUSE,

@@ -254,6 +254,8 @@ CASES += [
     ("choose-layout", "beats-xla", lambda x: conv(x, W), X),
     ("choose-layout", "beats-xla", lambda x: conv(x, WIDE_WEIGHTS[..., :2]), WIDE),
     ("choose-layout", "beats-xla", lambda x, w: x @ w, WIDE, WIDE_WEIGHTS[0, 0]),
+    ("use-winograd", "inexact-anyway", lambda x: conv(x, np.abs(WIDE_WEIGHTS)), WIDE),
+    ("use-winograd", "inexact-anyway", lambda x: conv(x, np.round(np.asarray(WIDE_WEIGHTS))), WIDE),
     ("use-winograd", "known-finite-weights", lambda x, w: conv(x, w), WIDE, WIDE_WEIGHTS),
 ]
 

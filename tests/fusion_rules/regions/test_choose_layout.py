@@ -133,6 +133,18 @@ def test_closed_over_weights_are_packed_once_and_arguments_in_every_call():
     assert "reorder" not in {eqn.primitive.name for eqn in nested_equations(bound.trace(X).jaxpr.jaxpr)}
 
 
+def test_layers_that_share_weights_share_the_packed_copy():
+    traced = jax.jit(
+        optimize(lambda x: conv(max_pool(conv(conv(x, POINTWISE), POINTWISE)), POINTWISE))
+    ).trace(X)
+    assert sum(np.size(each) >= POINTWISE.size for each in traced.jaxpr.consts) == 1
+
+
+def test_the_mean_of_a_very_long_signal_stays_accurate():
+    x, w = jnp.full((1, 1, 1_000_000, 2), 1.1), np.full((1, 1, 2, 4), 0.5, np.float32)
+    np.testing.assert_allclose(jax.jit(optimize(lambda x: conv(x, w).mean((1, 2))))(x), 1.1, rtol=1e-5)
+
+
 def test_equal_layers_share_their_code():
     text = (
         jax.jit(optimize(lambda x: conv(conv(conv(conv(x, W), -W), W * 2), W))).lower(X).compile().as_text()
