@@ -88,13 +88,13 @@ def refused(report):
     return [(each.rule, each.guard) for each in report.decisions if not each.applied]
 
 
-def equations(fn, *args, name=None):
+def equations(fn, *args, name=None, rules=DEFAULT_RULES):
     """Those of the optimized program, at any depth."""
-    jaxpr = jax.make_jaxpr(optimize(fn))(*args).jaxpr
+    jaxpr = jax.make_jaxpr(optimize(fn, rules=rules))(*args).jaxpr
     return [eqn for eqn in nested_equations(jaxpr) if name in (None, eqn.primitive.name)]
 
 
-def primitives(fn, *args):
+def primitives(fn, *args, rules=DEFAULT_RULES):
     """The optimized program's own equations, without the reshapes of its operands."""
-    names = [eqn.primitive.name for eqn in jax.make_jaxpr(optimize(fn))(*args).eqns]
+    names = [eqn.primitive.name for eqn in jax.make_jaxpr(optimize(fn, rules=rules))(*args).eqns]
     return [name for name in names if name not in ("reshape", "broadcast_in_dim", "copy")]

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from fusion_rules import DEFAULT_RULES, explain, op, rule
+from fusion_rules import DEFAULT_RULES, op, rule
 from tests.fusion_rules.checks import conv, floats, resized
+from tests.fusion_rules.without_layers import explain
 
 X, W = floats(2, 6, 7, 3), floats(3, 3, 3, 3)
 

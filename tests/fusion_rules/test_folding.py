@@ -5,18 +5,8 @@ import pytest
 
 import jaxops
 import layouts
-from fusion_rules import explain, optimize
-from tests.fusion_rules.checks import (
-    applied,
-    assert_close,
-    check,
-    conv,
-    equations,
-    floats,
-    positive,
-    primitives,
-    refused,
-)
+from tests.fusion_rules.checks import applied, assert_close, conv, floats, positive, refused
+from tests.fusion_rules.without_layers import check, equations, explain, optimize, primitives
 
 X, W = floats(2, 6, 7, 4), floats(3, 3, 4, 4)
 

@@ -5,23 +5,21 @@ import pytest
 
 import jaxops
 import layouts
-from fusion_rules import DEFAULT_RULES, explain, optimize
+from fusion_rules import DEFAULT_RULES
 from jaxops import QParams, QTensor
 from tests.fusion_rules.checks import (
     applied,
     assert_close,
-    check,
     conv,
-    equations,
     floats,
     gradient,
     integers,
     max_pool,
     positive,
-    primitives,
     refused,
     resized,
 )
+from tests.fusion_rules.without_layers import check, equations, explain, optimize, primitives
 
 X, W = floats(2, 6, 7, 3), floats(3, 3, 3, 3)
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

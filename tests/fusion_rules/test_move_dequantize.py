@@ -5,15 +5,12 @@ import pytest
 
 import jaxops
 import layouts
-from fusion_rules import explain, optimize
 from jaxops import QParams, QTensor, conventions
 from tests.fusion_rules.checks import (
     applied,
     assert_close,
     average_pool,
-    check,
     dequantized,
-    equations,
     floats,
     gradient,
     integers,
@@ -21,6 +18,7 @@ from tests.fusion_rules.checks import (
     refused,
     resized,
 )
+from tests.fusion_rules.without_layers import check, equations, explain, optimize
 
 Q = integers(2, 4, 6, 4)
 SCALES, ZEROS = np.float32([0.1, 0.2, 0.05, 0.4]), np.float32([3, -0.32, 0, 7])
