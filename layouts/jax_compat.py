@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim
+from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim, min_dim
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, primitives, unsafe_am_i_under_a_jit_DO_NOT_USE
 from jax.interpreters import ad, batching, mlir
 
@@ -25,6 +25,7 @@ __all__ = [
     "is_undefined_primal",
     "lower_function",
     "max_dim",
+    "min_dim",
     "placement",
     "register_lowering",
     "scan_const_count",

@@ -15,7 +15,7 @@ from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
 from layouts.jax_compat import ShapedArray, Tracer, Zero
 
-MAX_LENGTH = 2**27
+MAX_LENGTH = 2**26
 MAX_ELEMENTS = 2**36
 
 

@@ -1,11 +1,16 @@
 """The tap tables of `jaxops.resize`: jax.image's filters and borders, at exact coordinates."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxops.arguments import Length
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.taps import TableArray, TapTable, array_module
-from layouts.jax_compat import max_dim
+from layouts.jax_compat import max_dim, min_dim
+
+_PIECE = 2**16  # weights
 
 
 class _Grid(NamedTuple):
@@ -15,12 +20,24 @@ class _Grid(NamedTuple):
     input_pitch: Length  # ticks between inputs; input 0 is at tick 0
     output_pitch: Length
 
-    def window(self, reach: Length) -> tuple[TableArray, TableArray]:
-        """The first input closer than `reach` ticks to each output, and each tap's offset in ticks."""
-        xp = self.centres.__array_namespace__()
-        first = (self.centres - reach) // self.input_pitch + 1
-        taps = max_dim(-(-2 * reach // self.input_pitch), 1)
-        return first, (first[:, None] + xp.arange(taps)) * self.input_pitch - self.centres[:, None]
+    def table(
+        self, input_length: Length, reach: Length, weigh: Callable[[TableArray], TableArray]
+    ) -> TapTable:
+        """Weighs the inputs closer than `reach` ticks to each output by their offsets, to a sum of one."""
+        xp, pitch = self.centres.__array_namespace__(), self.input_pitch
+        taps = min_dim(max_dim(-(-2 * reach // pitch), 1), input_length)
+        first = ((self.centres - reach) // pitch + 1).clip(0, input_length - taps)
+
+        def rows(phases: TableArray) -> TableArray:
+            weights = weigh(phases[:, None] + xp.arange(taps) * pitch)
+            return weights / weights.sum(axis=1, keepdims=True)
+
+        if xp is not np:
+            return TapTable(input_length, first, rows(first * pitch - self.centres))
+        # On a long axis most phases recur, and working in pieces keeps the temporaries small.
+        phases, which = np.unique(first * pitch - self.centres, return_inverse=True)
+        pieces = np.array_split(phases, min(len(phases) * taps // _PIECE + 1, len(phases)))
+        return TapTable(input_length, first, np.concatenate([rows(piece) for piece in pieces])[which])
 
 
 def _grid(input_length: Length, output_length: Length, align_corners: bool) -> _Grid:
@@ -45,14 +62,12 @@ def filtered(
 ) -> TapTable:
     grid = _grid(input_length, output_length, align_corners)
     width = max_dim(grid.input_pitch, grid.output_pitch) if antialias else grid.input_pitch
-    first, offsets = grid.window(filter.radius * width)
-    return TapTable(input_length, first, filter(offsets / width)).without_overhang().normalized()
+    return grid.table(input_length, filter.radius * width, lambda offsets: filter(offsets / width))
 
 
 def area(input_length: Length, output_length: Length, align_corners: bool) -> TapTable:
     """Each input weighs as much as its cell overlaps the output's."""
     grid = _grid(input_length, output_length, align_corners)
     reach = (grid.input_pitch + grid.output_pitch) // 2
-    first, offsets = grid.window(reach)
-    overlap = (reach - abs(offsets)).clip(0, grid.input_pitch).clip(0, grid.output_pitch)
-    return TapTable(input_length, first, overlap.astype(float)).without_overhang().normalized()
+    most = min_dim(grid.input_pitch, grid.output_pitch)
+    return grid.table(input_length, reach, lambda offsets: (reach - abs(offsets)).clip(0, most))

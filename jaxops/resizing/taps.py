@@ -70,6 +70,8 @@ class TapTable:
 
     def without_overhang(self) -> TapTable:
         """Taps outside the input get weight zero."""
+        if not self.is_traced and 0 <= self.first.min() <= self.first.max() <= self.input_length - self.taps:
+            return self
         indices = self.indices
         inside = (indices >= 0) & (indices < self.input_length)
         return replace(self, weights=self._xp.where(inside, self.weights, 0))
@@ -125,10 +127,17 @@ class TapTable:
 
     def _starting_at(self, first: TableArray, taps: Length) -> TapTable:
         """Moves each window over the same weights."""
-        xp = self._xp
-        columns = (first - self.first)[:, None] + xp.arange(taps)
-        kept = xp.clip(columns, 0, self.taps - 1)
-        weights = xp.where(columns == kept, xp.take_along_axis(self.weights, kept, axis=1), 0)
+        xp, shifts = self._xp, first - self.first
+
+        def shifted(rows: Any) -> TableArray:
+            columns = shifts[rows, None] + xp.arange(taps)
+            kept = xp.clip(columns, 0, self.taps - 1)
+            return xp.where(columns == kept, xp.take_along_axis(self.weights[rows], kept, axis=1), 0)
+
+        if self.is_traced or taps > self.taps:
+            return TapTable(self.input_length, first, shifted(slice(None)))
+        weights, moved = self.weights[:, :taps].copy(), np.flatnonzero(shifts)  # most windows stay
+        weights[moved] = shifted(moved)
         return TapTable(self.input_length, first, weights)
 
 

@@ -59,7 +59,7 @@ def test_a_layout_is_never_guessed(shape, options):
         ({"size": (4, 5), "dtype": "float64"}, ValueError, "jax_enable_x64"),
         ({"size": (4, 5), "dtype": bool}, TypeError, "nearest"),
         ({"size": (4, 5), "dtype": "complex64"}, TypeError, "real and imaginary"),
-        ({"size": (4, 10**10)}, ValueError, "limit of 134,217,728"),
+        ({"size": (4, 10**10)}, ValueError, "limit of 67,108,864"),
         ({"size": (10**6, 10**6)}, ValueError, "limit of 68,719,476,736"),
         ({"scale": 1e308}, ValueError, "limit"),
     ],
