@@ -37,7 +37,14 @@ def _data_operands(node: Node, computed: set[Value]) -> list[Value]:
     if node.name == "conv_general_dilated":
         return node.inputs[:1]
     if node.name == "dot_general":
-        return [value for value in node.inputs if value in computed] or node.inputs
+        # Of two inputs, the matrix is the weights: on the right in `x @ w`, and on the left in `w @ x`.
+        left, right = node.inputs
+        first = (
+            [right]
+            if left.is_constant or (left.ndim == 2 != right.ndim and not right.is_constant)
+            else [left]
+        )
+        return [value for value in node.inputs if value in computed] or first
     if node.post_ops:
         full = [value for value in node.inputs if value.shape == node.output.shape]
         if not computed.isdisjoint(full):

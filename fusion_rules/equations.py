@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, primitives, subjaxprs
 
 import jaxops
 import layouts
@@ -19,6 +19,8 @@ ANCHORS = {
     "_resize": "jax.image.resize",
     "conv_general_dilated": "convolution",
     "dot_general": "matmul",
+    "integer_convolution": "int8 convolution",
+    "integer_matmul": "int8 matmul",
     "reduce_window_max": "max pool",
     "reduce_window_min": "min pool",
     "integer_pool": "integer pool",
@@ -36,8 +38,11 @@ def name_of(eqn: JaxprEqn) -> str:
         return f"jaxops.{op.name}"
     if eqn.primitive.name in CUSTOM_DERIVATIVES or eqn.primitive.name == "jit":
         body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-        if is_from_library(body):
-            return body.jaxpr.debug_info.func_name
+        name = body.jaxpr.debug_info.func_name
+        # Rules would take `jax.jit(jnp.resize)` or `jax.jit(jnp.reshape)` for the primitive of that name.
+        is_namesake = name in ("resize", "reorder") or hasattr(primitives, f"{name}_p")
+        if is_from_library(body) and not (is_namesake and as_post_ops(eqn) is None):
+            return name
     return eqn.primitive.name
 
 

@@ -25,7 +25,7 @@ _MAX_CHAIN = 24
 _MAX_BRANCHES = 4
 _MAX_SEARCH = 128
 # Weights that arrive at run time are scaled on every call. That is negligible if they are this few,
-_FEW_WEIGHTS = 4096
+_FEW_WEIGHTS = 2**14
 # or if each takes part in this many outputs.
 _MANY_USES = 4096
 

@@ -14,7 +14,7 @@ from fusion_rules.graph import Node, Value
 from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, require_uniform
 from fusion_rules.rules.dequantization import Dequantization
 from fusion_rules.rules.recognition import Bounds
-from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, is_interpolate_v1
+from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, interpolate_v1_axes
 
 _FEW_ELEMENTS = 4096
 _MAX_LOOKAHEAD = 16
@@ -100,8 +100,8 @@ def no_align_corners(resize: Node) -> str | None:
 
 @guard
 def spatial_axes_in_v1(resize: Node) -> str | None:
-    axes = sorted(each.axis for each in resize.params["resampling"].passes)
-    if is_interpolate_v1(resize) and axes[0] < 2:
+    axes = interpolate_v1_axes(resize)
+    if axes and axes[0] < 2:
         return f"for Interpolate-1 the axes must exclude 0 and 1, and they are {axes}"
     return None
 

@@ -17,8 +17,9 @@ def _geometries(resize: Node) -> list[Geometry]:
     return [option for each in _samplings(resize) for option in each.options if isinstance(option, Geometry)]
 
 
-def is_interpolate_v1(resize: Node) -> bool:
-    return any(each.version == 1 for each in _geometries(resize))
+def interpolate_v1_axes(resize: Node) -> list[int]:
+    """Empty for any other resize."""
+    return sorted({axis for each in _geometries(resize) if each.version == 1 for axis in each.axes})
 
 
 def has_known_lengths(resize: Node) -> bool:

@@ -19,8 +19,8 @@ from jaxops.casting import is_float
 _MAX_STEP_NODES = 64
 # Beside anchors and elementwise ops, these can apply an op to each value that they store.
 _PRODUCERS = frozenset(ANCHORS).union(
-    """concatenate cumsum dynamic_slice gather pad reduce_max reduce_min reduce_prod reduce_sum rev slice
-    stack transpose""".split()  # noqa: SIM905
+    """concatenate cumsum dynamic_slice dynamic_update_slice gather pad reduce_max reduce_min reduce_prod
+    reduce_sum rev scatter scatter-add slice stack transpose""".split()  # noqa: SIM905
 )
 _CONVERSIONS = {
     "jaxops.quantize": "quantize",

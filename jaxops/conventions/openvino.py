@@ -32,6 +32,7 @@ class Geometry(NamedTuple):
     pad_begin: int
     pad_end: int
     version: int
+    axes: tuple[int, ...]  # all that the call names, even if they keep their length
 
 
 def interpolate(
@@ -104,7 +105,7 @@ def plan_interpolate(
 
     def sampling(axis: int, build: Callable[..., TapTable], *options: Hashable) -> Sampling:
         length, scale = targets.get(axis, (padded[axis], None))
-        geometry = Geometry(transform, scale, begins[axis], ends[axis], version)
+        geometry = Geometry(transform, scale, begins[axis], ends[axis], version, tuple(targets))
         return Sampling(build, shape[axis], length, (geometry, *options))
 
     resized = [axis for axis, (length, _) in targets.items() if length != padded[axis]]

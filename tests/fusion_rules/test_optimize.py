@@ -461,3 +461,21 @@ def test_inside_shard_map(axis_type, check_vma):
         assert_close(gradient(mapped(optimize(body)), *args, W), gradient(mapped(body), *args, W))
     assert {"replace-image-resize", "fold-batch-norm", "move-dequantize"} <= set(applied(report))
     assert "several devices" not in str(report)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jnp.resize(x, (5, 7)) * 2,
+        lambda x: jax.jit(jax.image.resize, static_argnums=(1, 2))(x, (2, 4, 4, 4), "linear") * 2,
+        lambda x: jax.jit(jnp.reshape, static_argnums=1)(x * 2, -1) + 1,
+    ],
+)
+def test_a_jitted_library_function_is_not_taken_for_the_primitive_of_its_name(fn):
+    assert_close(jax.jit(optimize(fn))(X), fn(X))
+    assert_close(jax.vmap(optimize(fn))(X[None])[0], fn(X))
+
+
+def test_work_on_a_matrix_that_is_an_argument_is_not_counted():
+    report = explain(lambda x, w: jax.nn.relu(x @ w.T), jnp.ones((4, 8)), jnp.ones((3, 8)))
+    assert (report.ops_before, report.ops_after) == (2, 1)

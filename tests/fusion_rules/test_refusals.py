@@ -145,7 +145,7 @@ CASES = [
     ("fold-batch-norm", "in-range", lambda x: conv(x, W) * np.inf, X),
     ("fold-batch-norm", "in-range", lambda x: conv(x / 1e3, W.astype("float16")) * 5e4, X.astype("float16")),
     ("fold-batch-norm", "in-range", lambda x, w: conv(x, w) * 2, X.astype("float16"), W.astype("float16")),
-    ("fold-batch-norm", "pays-off", lambda x, w: x @ w * positive(100), floats(2, 100), floats(100, 100)),
+    ("fold-batch-norm", "pays-off", lambda x, w: x @ w * positive(200), floats(2, 100), floats(100, 200)),
     ("fold-batch-norm", "single-consumer", lambda x: twice(conv(x, W), lambda y: y * SCALES), X),
     ("fold-pad", "zero-fill", lambda x: conv(jnp.pad(x, PLANE, constant_values=1), W), X),
     (
@@ -176,6 +176,18 @@ CASES = [
         "replace-image-resize",
         "proven",
         jax.grad(lambda x: jax.image.resize(x, (2, 5, 5, 4), "linear").sum()),
+        X,
+    ),
+    (
+        "replace-image-resize",
+        "faster-on-gpu",
+        lambda x: jax.image.resize(x, (2, 8, 12, 4), "nearest").max(-1),
+        X,
+    ),
+    (
+        "replace-image-resize",
+        "faster-on-gpu",
+        lambda x: jax.image.resize(jnp.tanh(x), (2, 2, 3, 4), "nearest"),
         X,
     ),
     ("enter-call", "keeps-derivatives", custom_resize, X),
@@ -261,8 +273,11 @@ CASES += [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
-def test_refusal(case):
+def test_refusal(case, monkeypatch):
     rule, guard, fn, *args = case
+    if guard == "faster-on-gpu":
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        args = [np.asarray(x) for x in args]
     if rule in ("choose-layout", "use-winograd") and jax.default_backend() != "cpu":
         pytest.skip("layer kernels are for CPUs")
     with jaxops.backend("xla" if guard == "has-cpu-kernels" else "auto"):
