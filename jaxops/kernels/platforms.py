@@ -52,7 +52,7 @@ def run_resize(platform: str, problem: Problem, x: jax.Array, *operands: jax.Arr
     gpu = driver.gpu_or_reason()
     assert not isinstance(gpu, str)
     for plan in launches(problem, gpu):
-        inputs = x, *operands[: len(plan.problem.operand_shapes)]
+        inputs = x, *map(jax.numpy.broadcast_to, operands, plan.problem.operand_shapes)
         x = cuda_runtime.call(write_kernel(plan, gpu), _result_type(plan.problem), *inputs)
     return x
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -49,7 +50,11 @@ class Problem:
             problems.append(cls(shape, input_dtype, first, accumulator, between, PostOps((between,))))
             shape, input_dtype, passes = problems[-1].output_shape, between, passes[_MAX_PASSES:]
         last = cls(shape, input_dtype, tuple(passes), accumulator, resampling.dtype, post_ops)
-        return [*problems, replace(last, operand_shapes=tuple(map(last._operand_shape, operand_shapes)))]
+        return [*problems, last.with_operands(operand_shapes)]
+
+    def with_operands(self, shapes: Sequence[tuple[int, ...]]) -> Problem:
+        """Operands of these shapes have to be broadcast to the result's `operand_shapes`."""
+        return replace(self, operand_shapes=tuple(map(self._operand_shape, shapes)))
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Predicts a plan's time from what it asks of memory, of the instruction issue and of the L1 cache.
 
-The prices were fitted to timings of thousands of plans on an H100. They only have to rank plans.
+The prices were fitted to timings of thousands of plans on an H100 and an H200. They only have to rank plans.
 """
 
 from __future__ import annotations
@@ -55,6 +55,7 @@ PRICES = Prices(
         global_trips=164.0,
         scattered_trips=73.6,
         sliding_trips=90.7,
+        spreading_trips=50,
         global_loads=13.8,
         table_trips=245.0,
         shared_trips=21.2,

@@ -50,6 +50,7 @@ class Waits(NamedTuple):
     global_trips: float = 0
     scattered_trips: float = 0
     sliding_trips: float = 0
+    spreading_trips: float = 0
     global_loads: float = 0
     table_trips: float = 0
     shared_trips: float = 0
@@ -88,7 +89,8 @@ def moved_bytes(plan: Plan) -> Bytes:
     for axis in range(row + 1):
         if axis in first.axes and axis != row:  # along a row, skipped inputs share sectors with others
             read[axis] = min(read[axis], tile[axis] * plan.taps(axis))
-            loaded *= _new_inputs(plan, axis) if first.slides and axis == first.walk else plan.taps(axis)
+            is_read_once = axis == first.walk and (first.slides or first.spreads)
+            loaded *= _new_inputs(plan, axis) if is_read_once else plan.taps(axis)
         needed *= min(tile[axis] * _step(plan, axis), read[axis])
     source, partial = plan.dtypes[0].itemsize, _partial_sectors(plan)
     return Bytes(
@@ -109,7 +111,7 @@ class _Reads(NamedTuple):
     """How often one share of a stage loads its lanes, and what it does with them."""
 
     steps: int
-    count: float
+    samples: float
     fetches: float  # of a new input for a sliding window
     products: float  # for each lane
     table_loads: float
@@ -118,9 +120,19 @@ class _Reads(NamedTuple):
 
 
 def _reads(plan: Plan, stage: Stage, steps: int) -> _Reads:
-    count, fetches, products, rounds, table_loads = float(steps), 0.0, 0.0, 1, {}
+    count, fetches, products, rounds = float(steps), 0.0, 0.0, 1
+    table_loads: dict[int, float] = {}
     for axis, unrolled in reversed(plan.unrolling(stage).items()):
         taps = plan.taps(axis)
+        if stage.spreads and axis == stage.walk:
+            tables = plan.spread_tables(axis)
+            chunks = steps + len(tables) - 1
+            count = chunks * tables[0].taps
+            products, table_loads[axis] = (
+                count * len(tables),
+                chunks * (1 + len(tables) * ceil_div(tables[0].taps, 4)),
+            )
+            continue
         table_loads[axis] = (1 + taps / 4) * (
             count if unrolled < taps else steps if axis == stage.walk else 1
         )
@@ -143,7 +155,7 @@ def _stage_phase(plan: Plan, number: int) -> Phase:
     is_ragged = reads_global and not gathers and plan.input_shape[-1] % stage.width != 0
 
     if gathers:
-        loads, load_turns = reads.count * lanes, _gather_turns(plan, stage, source, items[-1], reads_global)
+        loads, load_turns = reads.samples * lanes, _gather_turns(plan, stage, source, items[-1], reads_global)
     else:
         parts = (
             stage.width
@@ -151,11 +163,19 @@ def _stage_phase(plan: Plan, number: int) -> Phase:
             else ceil_div(vector_bytes, VECTOR_BYTES) * (1 + is_ragged)
         )
         loads, load_turns = (
-            reads.count * stage.groups * parts,
+            reads.samples * stage.groups * parts,
             _vector_turns(vector_bytes, items[-1], reads_global),
         )
     stores = reads.steps * stage.groups * ceil_div(stage.width * result, VECTOR_BYTES)
     store_turns = stores * _vector_turns(stage.width * result, items[-1], writes_global)
+    window, trips = 0, reads.steps / at_once
+    if stage.slides:
+        window = plan.taps(stage.walk)
+        trips = reads.fetches - window + 1
+    elif stage.spreads:
+        window = len(plan.spread_tables(stage.walk))
+        trips += window - 1
+    trips *= reads.rounds
     computes, is_guarded = bool(stage.axes) and not problem.copies, not problem.zero_weights_suffice
     work = Work(
         shares=1,
@@ -165,9 +185,9 @@ def _stage_phase(plan: Plan, number: int) -> Phase:
         global_loads=loads * reads_global,
         shared_loads=loads * (not reads_global),
         table_loads=reads.table_loads + reads.row_table_loads * lanes,
-        unpackings=reads.count * lanes * (computes and source < WORD_BYTES and (is_guarded or not gathers)),
-        shifted_words=reads.count * stage.groups * (3 + vector_bytes / WORD_BYTES) * is_ragged,
-        addresses=(reads.fetches or reads.steps) * cursors * reads.rounds * (1 + reads_global),
+        unpackings=reads.samples * lanes * (computes and source < WORD_BYTES and (is_guarded or not gathers)),
+        shifted_words=reads.samples * stage.groups * (3 + vector_bytes / WORD_BYTES) * is_ragged,
+        addresses=max(trips, reads.steps * reads.rounds) * cursors * (1 + reads_global),
         steps=reads.steps / at_once + reads.fetches,
         moves=reads.fetches * (plan.taps(stage.walk) - 1) * lanes,
         stores=stores,
@@ -182,19 +202,19 @@ def _stage_phase(plan: Plan, number: int) -> Phase:
         global_writes=store_turns * writes_global,
         shared_writes=store_turns * (not writes_global),
     )
-    window = plan.taps(stage.walk) * stage.slides
-    trips = (reads.fetches - window + 1 if stage.slides else reads.steps / at_once) * reads.rounds
     waits = Waits(
         shares=1,
         global_trips=trips * reads_global,
         scattered_trips=trips * reads_global * (gathers or is_ragged),
         sliding_trips=trips * reads_global * stage.slides,
+        spreading_trips=trips * stage.spreads,
         global_loads=loads * reads_global,
         table_trips=reads.steps / at_once * (stage.walk in stage.axes),
         shared_trips=trips * (not reads_global),
     )
     in_flight = loads / trips * (1 if gathers else ceil_div(min(vector_bytes, VECTOR_BYTES), WORD_BYTES))
     held = lanes * (window + plan.unrolling(stage).get(plan.grid.row_axis, 0) + bool(stage.axes)) + cursors
+    held += stage.spreads * 4 * window  # a chunk's weights
     return Phase(math.prod(items), work, traffic, waits, 22 + 0.8 * held + min(in_flight, 24) / 2)
 
 

@@ -42,21 +42,12 @@ def _splits(problem: Problem) -> Iterator[list[Problem]]:
 
 def one_by_one(problem: Problem, passes: list[TabledPass]) -> list[Problem]:
     """`problem` as one problem for each of `passes`, with sums in between."""
-    assert problem.accumulator is not None
-    shape, dtype, parts = problem.shape, problem.input_dtype, []
+    shape, dtype, sums, parts = problem.shape, problem.input_dtype, problem.work_dtype, []
     for each in passes[:-1]:
-        parts.append(
-            Problem(
-                shape,
-                dtype,
-                (each,),
-                problem.accumulator,
-                problem.accumulator,
-                PostOps((problem.accumulator,)),
-            )
-        )
-        shape, dtype = parts[-1].output_shape, problem.accumulator
-    return [*parts, replace(problem, shape=shape, input_dtype=dtype, passes=(passes[-1],))]
+        parts.append(Problem(shape, dtype, (each,), sums, sums, PostOps((sums,))))
+        shape, dtype = parts[-1].output_shape, sums
+    last = replace(problem, shape=shape, input_dtype=dtype, passes=(passes[-1],))
+    return [*parts, last.with_operands(problem.operand_shapes)]
 
 
 def in_pieces(whole: TabledPass) -> list[TabledPass]:

@@ -5,6 +5,7 @@ A GPU has no vector registers, so the elements that one thread handles together 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -69,7 +70,7 @@ class Array:
     def offset(self, axis: int, coordinate: Value) -> Value:
         return (coordinate - self.corner[axis] if self.corner else coordinate) * self.stride(axis)
 
-    def locate(self, coordinates: Sequence[Value]) -> Value:
+    def locate(self, coordinates: Sequence[Index]) -> Value:
         offsets = [self.offset(axis, coordinate) for axis, coordinate in enumerate(coordinates)]
         return sum(offsets[1:], offsets[0])
 
@@ -83,7 +84,7 @@ class Array:
         values = [term for term in terms if isinstance(term, Value)]
         if self.shape[-1] % count:
             return self.load_unaligned(sum(values[1:], values[0]) + constant, count)
-        return load_aligned(sum(values, self.start) + constant, count)
+        return load_aligned(functools.reduce(Pointer.__add__, values, self.start) + constant, count)
 
     def load_unaligned(self, offset: Value, count: int) -> Lanes:
         """Cuts the elements out of two aligned loads. Those past the end of the array are arbitrary."""

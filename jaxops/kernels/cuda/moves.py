@@ -16,8 +16,8 @@ _MAX_LANES = 16
 _MAX_RUN = 64
 _MAX_TILE = 2**16
 _MAX_SLIDING_TAPS = 12
-# These two bound the size of the code: that which fills a window, and that of all lanes' post-ops.
-_MAX_SLIDING_SAMPLES = 200
+# These two bound the size of the code: that which reads a window or a chunk, and that of all lanes' post-ops.
+_MAX_SAMPLES = 200
 _MAX_POST_OP_STEPS = 256
 
 
@@ -92,10 +92,16 @@ def _moved(setting: Any, sign: int) -> Any:
 
 
 def _is_usable_stage(plan: Plan, stage: Stage) -> bool:
-    can_slide = (
-        stage.axes[-1:] == (stage.walk,)
-        and plan.taps(stage.walk) <= _MAX_SLIDING_TAPS
-        and stage.lanes * math.prod(map(plan.taps, stage.axes)) <= _MAX_SLIDING_SAMPLES
-        and plan.grid.axes[stage.walk].moves_forward
-    )
-    return stage.lanes <= _MAX_LANES and stage.run <= _MAX_RUN and (can_slide or not stage.slides)
+    if stage.lanes > _MAX_LANES or stage.run > _MAX_RUN:
+        return False
+    if not (stage.slides or stage.spreads):
+        return True
+    if stage.axes[-1:] != (stage.walk,):
+        return False
+    samples, taps = stage.lanes * math.prod(map(plan.taps, stage.axes[:-1])), plan.taps(stage.walk)
+    if stage.slides:
+        is_short = taps <= _MAX_SLIDING_TAPS and samples * taps <= _MAX_SAMPLES
+        return is_short and not stage.spreads and plan.grid.axes[stage.walk].moves_forward
+    # A chunk may reach past the tile's window, which only the input itself allows.
+    tables = plan.spread_tables(stage.walk) if stage is plan.stages[0] else ()
+    return bool(tables) and samples * tables[0].taps <= _MAX_SAMPLES and not plan.problem.copies

@@ -14,9 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops.kernels.cuda.device import SECTOR_BYTES, VECTOR_BYTES, Launch
+from jaxops.kernels.cuda.spreading import spread_tables
 from jaxops.kernels.grid import Grid
 from jaxops.kernels.ir.values import I32, I64
 from jaxops.kernels.problem import Problem
+from jaxops.resizing.taps import TapTable
 
 Box = tuple[int, ...]  # a length for each axis of the grid; the last counts elements, not pixels
 
@@ -43,6 +45,7 @@ class Stage(NamedTuple):
     groups: int = 1
     run: int = 1
     slides: bool = False  # whether the last pass is along `walk`, and keeps its inputs in registers
+    spreads: bool = False  # whether it keeps its sums there instead
 
     @property
     def lanes(self) -> int:
@@ -178,6 +181,10 @@ class Plan:
         table = self.grid.axes[axis].table
         return table.taps if table else 1
 
+    def spread_tables(self, axis: int) -> tuple[TapTable, ...]:
+        table = self.grid.axes[axis].table
+        return spread_tables(table) if table else ()
+
     def unrolling(self, stage: Stage) -> dict[int, int]:
         """For each pass of `stage`, how many taps are written out. A loop repeats them if there are more."""
         room, unrolling = _UNROLLED_SAMPLES // stage.lanes, {}
@@ -192,7 +199,9 @@ class Plan:
         """A step with few loads would leave memory idle, so several are written out together."""
         taps = math.prod(map(self.taps, stage.axes))
         loads = taps * (stage.lanes if self.grid.row_axis in stage.axes else stage.groups)
-        most = 1 if stage.slides else min(_LOADS_IN_FLIGHT // loads, 64 // (taps * stage.lanes))
+        most = (
+            1 if stage.slides or stage.spreads else min(_LOADS_IN_FLIGHT // loads, 64 // (taps * stage.lanes))
+        )
         return min(max(most, 1), stage.steps(box))
 
     def _in_elements(self, lengths: list[int]) -> Box:

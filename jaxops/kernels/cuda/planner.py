@@ -55,8 +55,9 @@ def first_plans(problem: Problem) -> list[Plan]:
     channels = by_channel.row.output_length
     grids = [by_channel] if channels >= _WIDE_PIXEL or by_pixel is None else []
     grids += [by_pixel] if channels <= _NARROW_PIXEL and by_pixel is not None else []
-    plans = (_first_plan(problem, grid, groups) for grid in grids for groups in _groupings(problem, grid))
-    return list(filter(is_usable, plans))
+    plans = [_first_plan(problem, grid, groups) for grid in grids for groups in _groupings(problem, grid)]
+    spreading = (Move([0], {"slides": -1, "spreads": 1}).apply(plan) for plan in plans)
+    return list(filter(is_usable, [*plans, *spreading]))
 
 
 def _groupings(problem: Problem, grid: Grid) -> Iterator[tuple[tuple[int, ...], ...]]:
@@ -66,7 +67,7 @@ def _groupings(problem: Problem, grid: Grid) -> Iterator[tuple[tuple[int, ...], 
     if not axes:
         yield ((),)
         return
-    found = {}
+    found: dict[tuple[tuple[int, ...], ...], None] = {}
     for order in [axes] if problem.is_ordered else itertools.permutations(axes):
         for cuts in itertools.product((False, True), repeat=len(axes) - 1):
             bounds = [0, *(place for place, cut in enumerate(cuts, 1) if cut), len(axes)]

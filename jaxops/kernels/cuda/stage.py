@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from jaxops.kernels.cuda.device import KernelWriter
 from jaxops.kernels.cuda.memory import Array, Lanes, divide, split_index
 from jaxops.kernels.cuda.plan import Box, Plan, Stage, ceil_div
 from jaxops.kernels.cuda.taps import Samples, Taps
-from jaxops.kernels.ir.function import Index
+from jaxops.kernels.ir.function import Index, Variable
 from jaxops.kernels.ir.values import Value, maximum, minimum
 
 # store(coordinates, lanes), for a vector of neighbouring elements
@@ -37,13 +39,20 @@ def emit_stage(
     writer: KernelWriter, plan: Plan, number: int, source: Array, region: Region, store: Store
 ) -> None:
     stage, counts = plan.stages[number], plan.items(number)
-    taps, dtype = {}, source.dtype
+    taps, open_sums, dtype = {}, [], source.dtype
     for axis, per_round in plan.unrolling(stage).items():
-        taps[axis] = Taps(writer, plan.problem, plan.grid.axes[axis], dtype, stage.lanes, per_round)
+        write = functools.partial(Taps, writer, plan.problem, sample_dtype=dtype, lanes=stage.lanes)
+        if stage.spreads and axis == stage.walk:
+            parts = (replace(plan.grid.axes[axis], table=table) for table in plan.spread_tables(axis))
+            open_sums = [write(part, per_round=plan.spread_tables(axis)[0].taps) for part in parts]
+        else:
+            taps[axis] = write(plan.grid.axes[axis], per_round=per_round)
         dtype = plan.problem.work_dtype
     for item in each_item(writer, plan, counts):
         share = _Share(plan, stage, taps, source, region, item, counts[-1])
-        if stage.slides:
+        if stage.spreads:
+            share.spread(open_sums, store)
+        elif stage.slides:
             share.slide(store)
         else:
             share.step(store)
@@ -62,13 +71,8 @@ class _Share:
         item: list[Value],
         across: int,
     ) -> None:
-        self._code, self._plan, self._stage, self._taps, self._source = (
-            item[0].code,
-            plan,
-            stage,
-            taps,
-            source,
-        )
+        self._code, self._plan, self._stage = item[0].code, plan, stage
+        self._taps, self._source = taps, source
         (corner, box), row = region, plan.grid.row_axis
         self._steps, self._at_once = stage.steps(box), plan.steps_at_once(stage, box)
         item[stage.walk] = minimum(item[stage.walk] * self._steps, box[stage.walk] - self._steps)
@@ -102,13 +106,9 @@ class _Share:
 
     def slide(self, store: Store) -> None:
         """Keeps the window of the last pass in registers, so that earlier passes see each input once."""
-        code, (*earlier, walk) = self._code, self._stage.axes
+        code, walk = self._code, self._stage.walk
         taps, start = self._taps[walk], self._position[walk]
-
-        def read(position: Value, ahead: int = 0) -> Lanes:
-            terms = [self._source.offset(walk, position), ahead * self._source.stride(walk)]
-            return taps.prepared(self._sum(earlier, terms))
-
+        read = functools.partial(self._input_of_last_pass, taps)
         first = taps.first(start)
         rows = [read(first, ahead) for ahead in range(taps.count)]
         window = [[code.variable(x) for x in lanes] for lanes in rows]
@@ -118,12 +118,30 @@ class _Share:
             unread.value = maximum(unread.value, first)
             with code.repeat() as go_on:
                 go_on(unread.value < first + taps.count)
-                rows = [[each.value for each in variables] for variables in window[1:]] + [read(unread.value)]
-                for variables, lanes in zip(window, rows, strict=True):
-                    for variable, x in zip(variables, lanes, strict=True):
-                        variable.value = x
+                _assign(window, [*_values(window[1:]), read(unread.value)])
                 unread.value += 1
-            self._store(store, output, summer(lambda tap: [each.value for each in window[sum(tap)]]))
+            self._store(store, output, summer(functools.partial(_row, _values(window))))
+
+    def spread(self, open_sums: list[Taps], store: Store) -> None:
+        """Keeps the open sums of the last pass in registers, and adds each chunk of inputs to them all."""
+        code, start, lead = self._code, self._position[self._stage.walk], len(open_sums) - 1
+        oldest, zero = open_sums[0], code.constant(0, self._plan.problem.work_dtype)
+        carried = [[code.variable(zero) for _ in range(self._stage.lanes)] for _ in range(lead)]
+        for chunk in code.range(start, start + (self._steps + lead)):
+            first = oldest.first(chunk)
+            rows = [self._input_of_last_pass(oldest, first, ahead) for ahead in range(oldest.count)]
+            done, *others = (
+                taps.added(sums, chunk, functools.partial(_row, rows))
+                for taps, sums in zip(open_sums, [*_values(carried), None], strict=True)
+            )
+            _assign(carried, others)
+            with code.when(chunk >= start + lead):
+                self._store(store, chunk - lead, oldest.finished(done))
+
+    def _input_of_last_pass(self, taps: Taps, position: Value, ahead: int = 0) -> Lanes:
+        *earlier, walk = self._stage.axes
+        terms = [self._source.offset(walk, position), ahead * self._source.stride(walk)]
+        return taps.prepared(self._sum(earlier, terms))
 
     def _enter(self, axis: int, output: Value) -> Value:
         """Gets ready to compute this output of a leading axis, and returns the offset of its first input."""
@@ -161,3 +179,17 @@ class _Share:
         width = self._stage.width
         for group, column in enumerate(self._columns):
             store([*position, column], lanes[group * width : (group + 1) * width])
+
+
+def _row(rows: list[Lanes], tap: Sequence[Index]) -> Lanes:
+    return rows[sum(tap)]
+
+
+def _values(rows: list[list[Variable]]) -> list[Lanes]:
+    return [[variable.value for variable in row] for row in rows]
+
+
+def _assign(rows: list[list[Variable]], values: list[Lanes]) -> None:
+    for row, lanes in zip(rows, values, strict=True):
+        for variable, x in zip(row, lanes, strict=True):
+            variable.value = x

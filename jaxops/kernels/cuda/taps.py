@@ -41,7 +41,7 @@ class Taps:
         self._outputs, self.count = weights.shape
         self._lanes, self._round = lanes, per_round
         self._as_subnormals = (
-            problem.work_dtype == F32 and sample_dtype in (U8, U16) and abs(weights).max() < 2**20
+            problem.work_dtype == F32 and sample_dtype in (U8, U16) and _has_modest_weights(problem)
         )
         self._can_be_absent = (weights == 0).any(axis=0) & (not problem.zero_weights_suffice)
         self._first = writer.table(axis.table.first.astype(I32))
@@ -73,9 +73,13 @@ class Taps:
         if not self._has_weights:
             return lambda samples: samples([0])
         if self._round < self.count:
-            return lambda samples: self._finished(self._loop(outputs, samples))
+            return lambda samples: self.finished(self._loop(outputs, samples))
         weights = self._load(outputs, 0, self.count)
-        return lambda samples: self._finished(self._add(None, weights, samples, 0, self._can_be_absent))
+        return lambda samples: self.finished(self._add(None, weights, samples, 0, self._can_be_absent))
+
+    def added(self, sums: Lanes | None, output: Value, samples: Samples) -> Lanes:
+        """Unfinished `sums`, plus all the taps of an unrolled pass."""
+        return self._add(sums, self._load([output], 0, self.count), samples, 0, self._can_be_absent)
 
     def _load(self, outputs: Sequence[Value], start: Index, count: int) -> list[Lanes]:
         """The weights of `count` taps, for each output. `start` is a multiple of the chunk."""
@@ -115,7 +119,11 @@ class Taps:
         sums, done = [each.value for each in variables], self.count - rest
         return self._add(sums, self._load(outputs, done, rest), samples, done, absences[:rest])
 
-    def _finished(self, sums: Lanes) -> Lanes:
+    def finished(self, sums: Lanes) -> Lanes:
         if self._as_subnormals:
             sums = [x * _SUM_SCALE for x in sums]
         return [round_sums(x, self._rounding) for x in sums] if self._rounding else sums
+
+
+def _has_modest_weights(problem: Problem) -> bool:
+    return all(abs(each.table.weights).max() < 2**20 for each in problem.passes)

@@ -176,6 +176,27 @@ def test_long_sums_in_pieces(run, dtype, accumulator, rounding):
     oracle.assert_rounded(result, exact_result(problem, x))
 
 
+@each_runner
+def test_an_operand_follows_its_problem_into_the_last_launch(run, rng):
+    x, scale = oracle.noise(rng, (9, 200, 3), "float32"), np.float32([1, 2, 3])
+    problem = resize_problem(x, (8, 2), (0, 1), post_op=jnp.multiply, operands=[scale])
+    first, last = one_by_one(problem, list(problem.passes))
+    sums, operand = run(first_plans(first)[0], x), np.broadcast_to(scale, last.operand_shapes[0])
+    oracle.assert_rounded(run(first_plans(last)[0], sums, operand), exact_result(problem, x) * scale)
+
+
+@each_runner
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize(("mode", "size"), [("linear", 50), ("cubic", 19), ("lanczos3", 60), ("area", 31)])
+def test_inputs_spread_over_open_sums(run, dtype, mode, size):
+    x = noise_with_holes((150, 37), dtype)
+    problem = resize_problem(x, (size, 20), (0, 1), mode)
+    plans = [plan for plan in first_plans(problem) if plan.stages[0].spreads]
+    assert plans
+    for plan in plans:
+        oracle.assert_rounded(run(plan, x), exact_result(problem, x))
+
+
 def test_only_a_few_enormous_sums_take_several_launches():
     def count(shape, size):
         return len(launches(resize_problem(np.broadcast_to(np.float32(0), shape), size, (1, 2)), HOPPER))

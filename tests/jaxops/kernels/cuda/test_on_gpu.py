@@ -67,6 +67,13 @@ def test_two_to_the_31_elements(mode):
         del result
 
 
+def test_enormous_sums_with_a_fused_operand(rng):
+    x, scale = rng.random((3000, 4000, 3), np.float32), np.float32([1, 2, 3])
+    function = jax.jit(optimize(lambda x: jaxops.resize(x, (3, 2), mode="area") * scale))
+    assert function.lower(x).as_text().count("@jaxops_") > 1
+    oracle.assert_rounded(function(x), x.reshape(3, 1000, 2, 2000, 3).mean((1, 3), float) * scale)
+
+
 def test_a_small_resize_is_one_launch():
     x = np.zeros((1, 40, 40, 3), np.float32)
     entry = jax.jit(lambda x: jaxops.resize(x, (50, 60))).lower(x).compile().as_text().split("ENTRY")[1]
