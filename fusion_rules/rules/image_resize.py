@@ -19,11 +19,15 @@ from fusion_rules.equations import nested_equations
 from fusion_rules.fingerprint import fingerprint
 from fusion_rules.graph import Node, Value
 from fusion_rules.patterns import Match, pattern
+from fusion_rules.rules.resize_input import can_read_through
+from fusion_rules.sources import mention
+from fusion_rules.views import is_reshape
 from jaxops.casting import is_float
 from jaxops.conventions import jax_resize
 
 _MAX_VMAPS = 3
 _MAX_SHAPES = 8
+_READ_FROM_MEMORY = ("conv_general_dilated", "dot_general", "resize", "_resize")
 
 
 class Call(NamedTuple):
@@ -122,10 +126,39 @@ def proven(call: Call | None) -> str | None:
     return None if call else "its equations are not those of a fresh trace of jax.image.resize, by any method"
 
 
+@guard
+def faster_on_gpu(node: Node, call: Call) -> str | None:
+    """There, XLA's nearest is as fast as a copy, and fuses with neighbours that a kernel cannot take."""
+    if call.method != "nearest" or node.graph.root.target.platform == "cpu":
+        return None
+    x, source = node.inputs[0], node.inputs[0].producer
+    shrinks = any(
+        isinstance(before - n, int) and n < before for n, before in zip(call.shape, x.shape, strict=True)
+    )
+    # XLA computes only the inputs that are picked. So does the kernel, for what `fuse-input` can move.
+    is_skipped = source and source.post_ops and not can_read_through(x)
+    other = source if is_skipped and shrinks else _fusing_reader(node.output)
+    return f"on a GPU, XLA fuses this nearest resize with {mention(other)}" if other else None
+
+
+def _fusing_reader(value: Value) -> Node | None:
+    """The first op after the elementwise ones, unless it reads its operand from memory in any case."""
+    seen, values = set(), [value]
+    while values:
+        for user in values.pop().users:
+            if user.post_ops is None and not is_reshape(user):
+                if user.name not in _READ_FROM_MEMORY:
+                    return user
+            elif user not in seen:
+                seen.add(user)
+                values.append(user.output)
+    return None
+
+
 @rule(
     "replace-image-resize",
     image_resize,
-    requires=[real_data, proven],
+    requires=[real_data, proven, faster_on_gpu],
     describe=lambda call: f"jax.image.resize with method={call.method!r} and antialias={call.antialias}",
     keeps_derivatives=True,
 )

@@ -77,6 +77,13 @@ def _is_widened(value: Value) -> bool:
     return False
 
 
+def can_read_through(value: Value) -> bool:
+    """Whether the op that computes `value` is of a kind that these rules take into a resize."""
+    found = affine_before(value)
+    is_dequantized = value.producer is not None and value.producer.name == "jaxops.dequantize"
+    return is_dequantized or _is_widened(value) or bool(found and found[1].scales)
+
+
 @pattern("resize")
 def resize_of_affine(resize: Node) -> Iterator[Match]:
     value = before_retyping(resize.inputs[0])

@@ -127,7 +127,9 @@ def test_a_pipeline_for_one_image_under_vmap(method, mapped, shape):
         lambda image: (jax.nn.relu(jax.image.resize(image * 0.5, (5, 5, 3), method) / 2) - MEAN) / STD
     )
     report = check(fn, floats(*shape))
-    assert "replace-image-resize" in applied(report)
+    # vmap transposes around a late axis, which XLA fuses with its own nearest on a GPU.
+    stays = (method, shape[0], jax.default_backend()) == ("nearest", 8, "gpu")
+    assert ("replace-image-resize" in applied(report)) != stays
     if shape[0] != 8:
         assert report.ops_after == 1
 
