@@ -159,3 +159,14 @@ def test_optimize_leaves_convolution_bias_and_relu_as_one_cudnn_call(rng, dtype,
 
     text = jax.jit(optimize(block)).lower(jnp.zeros((8, 28, 28, 32), dtype)).compile().as_text()
     assert text.count("__cudnn$convBiasActivationForward") == 1 and "kRelu" in text
+
+
+def test_a_grouped_convolution_of_quantized_data_stays_in_float_and_is_right(rng):
+    x, weights = oracle.noise(rng, (1, 4, 1, 1), "int8"), oracle.noise(rng, (4, 2, 1, 1), "int8")
+
+    def layer(x):
+        data, kernel = (jaxops.dequantize(jaxops.QTensor(each, jaxops.QParams(0.5))) for each in (x, weights))
+        return jax.lax.conv_general_dilated(data, kernel, (1, 1), "VALID", feature_group_count=2)
+
+    expected = np.einsum("gc,goc->go", x.reshape(2, 2).astype(int), weights.reshape(2, 2, 2)) / 4
+    np.testing.assert_array_equal(jax.jit(optimize(layer))(x).reshape(2, 2), expected)
