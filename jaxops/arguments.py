@@ -15,6 +15,10 @@ from layouts.jax_compat import Tracer
 Length = Any
 
 
+class TracedArgument(TypeError):
+    """A static argument was given a traced value."""
+
+
 def as_dtype(name: str, value: Any) -> np.dtype:
     """A dtype that JAX can produce under the current settings."""
     try:
@@ -44,7 +48,7 @@ def flag(name: str, value: Any) -> bool:
 
 def require_static(name: str, value: Any) -> None:
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
-        raise TypeError(
+        raise TracedArgument(
             f"{name} is traced, but it must be static; pass Python or NumPy numbers, "
             "or list the argument in jit's static_argnames"
         )

@@ -53,7 +53,8 @@ class Dequantization(NamedTuple):
         if not self.is_fake:
             return self.source
         # The op itself numbers the levels, so that ties fall as they did.
-        node, first = self.nodes[-1], float(np.iinfo(self.integer_dtype).min)
+        node = self.nodes[-1]
+        first = float(_first_level(self.integer_dtype, node.params["op"].function.levels))
         op = replace(
             node.params["op"], dtype=self.integer_dtype, output_params=QParams(1, 0, self.integer_dtype)
         )
@@ -112,6 +113,11 @@ def _from_op(node: Node) -> Dequantization | None:
     return Dequantization([node], source, source.dtype, scale, zero_point, mask)
 
 
+def _first_level(dtype: np.dtype, levels: int) -> int:
+    """Signed levels are centred, so that a symmetric range needs no zero point."""
+    return -(levels // 2) if dtype.kind == "i" else 0
+
+
 def _from_fake_quantize(node: Node) -> Dequantization | None:
     op: Any = jaxops_op(node)
     if (
@@ -129,7 +135,7 @@ def _from_fake_quantize(node: Node) -> Dequantization | None:
     dtype = np.dtype(np.int8 if np.any(low < 0) else np.uint8)
     with np.errstate(all="ignore"):
         scale = (high - low) / (op.function.levels - 1)
-        zero_point = np.iinfo(dtype).min - low / scale
+        zero_point = _first_level(dtype, op.function.levels) - low / scale
         # A range that was meant to have a whole zero point misses it only by its own rounding.
         is_whole = np.abs(zero_point - np.rint(zero_point)) < 2e-7 * np.abs(low / scale)
     return found._replace(

@@ -157,6 +157,11 @@ def in_range(weights: Value, links: list[Link]) -> str | None:
         return (
             "float16 weights or scales that arrive at run time could leave the type's range when multiplied"
         )
+    for link in links:
+        divisor = link.affine.operand.source
+        is_deviation = divisor.producer is not None and divisor.producer.name == "sqrt"
+        if link.affine.kind == "div" and not divisor.is_constant and not is_deviation:
+            return f"the divisor of {mention(link.node)} could be zero, and infinite weights would sum to NaN"
     least = most = 1.0
     for scale in scales:
         if scale is not None and scale.size:

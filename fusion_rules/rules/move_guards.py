@@ -16,7 +16,7 @@ from fusion_rules.rules.dequantization import Dequantization
 from fusion_rules.rules.recognition import Bounds
 from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, interpolate_v1_axes
 
-_FEW_ELEMENTS = 4096
+_FEW_ELEMENTS = 2**15
 _MAX_LOOKAHEAD = 16
 _FASTER_ON_BYTES = frozenset(
     "concatenate fused_resize pad reduce_max reduce_min reduce_window_max reduce_window_min resize".split()  # noqa: SIM905
@@ -161,7 +161,8 @@ def no_counted_padding(dequantization: Dequantization, node: Node) -> str | None
     ) - {1}
     if is_padded and dequantization.has_zero_point:
         return "the windows include zero padding, and the integer 0 does not stand for 0"
-    if math.prod(params["window_dimensions"]) * 256**dequantization.integer_dtype.itemsize > 2**24:
+    window = math.prod(params["window_dimensions"])
+    if jax.export.is_symbolic_dim(window) or window * 256**dequantization.integer_dtype.itemsize > 2**24:
         return "a window's sum of integers would not be exact in float32"
     return None
 

@@ -77,6 +77,15 @@ def _is_widened(value: Value) -> bool:
     return False
 
 
+def _follows_resize(value: Value) -> bool:
+    """Whether a scale on `value` fuses into an earlier resize, so that moving it on would gain nothing."""
+    for _ in range(_MAX_AFFINE_STEPS):
+        if not (found := affine_before(value)):
+            return value.producer is not None and value.producer.name == "resize"
+        value = found[0]
+    return True
+
+
 def can_read_through(value: Value) -> bool:
     """Whether the op that computes `value` is of a kind that these rules take into a resize."""
     found = affine_before(value)
@@ -90,7 +99,7 @@ def resize_of_affine(resize: Node) -> Iterator[Match]:
     if value.producer and (found := affine_before(value)):
         x, affine = found
         # Shifting floats later could lose the digits that the shift was meant to expose.
-        if _is_widened(x) or (affine.scales and value.only_user):
+        if _is_widened(x) or (affine.scales and value.only_user and not _follows_resize(x)):
             captures = {"x": x, "affine": affine, "resize": resize, "step": value.producer}
             captures |= {
                 "constants": [affine.constant],

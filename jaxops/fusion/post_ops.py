@@ -139,7 +139,11 @@ class PostOps:
         """
 
         def full(value: Any) -> jax.Array:
-            array = value if value is like else jnp.full_like(like, value, value.dtype)
+            sharding = jax.typeof(like).sharding
+            if any(sharding.spec):  # on an explicit mesh
+                array = jnp.broadcast_to(value, like.shape, out_sharding=sharding)
+            else:
+                array = value if value is like else jnp.full_like(like, value, value.dtype)
             # Inside shard_map, an operand may be the same on all devices where the data is not.
             missing = jax.typeof(like).manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
             return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array

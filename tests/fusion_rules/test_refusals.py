@@ -195,7 +195,7 @@ CASES = [
         "move-dequantize",
         "split-pays-off",
         lambda x: jaxops.fake_quantize(x, -1.0, 1.0, -1.0, 1.0).T,
-        floats(80, 80),
+        floats(200, 200),
     ),
     ("move-dequantize", "keeps-derivatives", logged_fake_quantize, X),
     ("move-dequantize", "constant-parameters", lambda q, s: max_pool(dequantized(q, s)), Q, jnp.float32(0.5)),
@@ -261,7 +261,7 @@ CASES.append(
 WIDE, WIDE_WEIGHTS = floats(1, 32, 32, 64), floats(3, 3, 64, 64)
 CASES += [
     ("choose-layout", "has-cpu-kernels", lambda x: conv(x, W), X),
-    ("choose-layout", "is-a-layer", lambda x: conv(x, W, "VALID", lhs_dilation=(2, 2)), X),
+    ("choose-layout", "is-a-layer", lambda x: conv(x, W, PLANE[1:3], lhs_dilation=(2, 2)), X),
     ("choose-layout", "is-a-layer", lambda q: conv(q, Q[:, :3, :4]), Q),
     ("choose-layout", "beats-xla", lambda x: conv(x, W), X),
     ("choose-layout", "beats-xla", lambda x: conv(x, WIDE_WEIGHTS[..., :2]), WIDE),
