@@ -23,7 +23,7 @@ lint: $(call extras,lint)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(call extras,demo models peers)
+bench: $(call extras,demo models peers nncf)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
@@ -32,5 +32,5 @@ $(BIN)/pip:
 $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	@# OpenVINO works without its telemetry, and tests should send none.
-	$(if $(filter peers,$*),$(BIN)/pip uninstall -q -y openvino-telemetry)
+	$(if $(filter peers nncf,$*),$(BIN)/pip uninstall -q -y openvino-telemetry)
 	@touch $@

@@ -20,6 +20,7 @@ NAMES = (
     "rules",
     "layers",
     "networks",
+    "int8",
     "gpu",
 )
 

@@ -174,14 +174,14 @@ class JaxOps(Ops):
         return x.reshape(len(x), -1) @ weights.T + self.weight(f"{name}.bias", 1000)
 
 
-def load_weights(name):
+def load_weights(name, trained=TRAINED):
     """Trained where the network has such weights, and else random."""
     weights = {}
-    if name in TRAINED:
+    if name in trained:
         from huggingface_hub import hf_hub_download
         from safetensors.numpy import load_file
 
-        stored = load_file(hf_hub_download(TRAINED[name], "model.safetensors"))
+        stored = load_file(hf_hub_download(trained[name], "model.safetensors"))
         weights = {key: value for key, value in stored.items() if value.ndim}
     count = len(weights)
     jax.eval_shape(

@@ -54,10 +54,18 @@ class OpenVinoOps(Ops):
         return ov.add(product, self.weights[f"{name}.bias"])
 
 
+def openvino_model(name, weights, shape):
+    parameter = ov.parameter(shape, np.float32)
+    return openvino.Model([NETWORKS[name](OpenVinoOps(weights), parameter)], [parameter])
+
+
 def in_openvino(name, weights, images):
-    """A contestant for channels-first `images`, which reuses its output."""
-    parameter = ov.parameter(images.shape, np.float32)
-    model = openvino.Model([NETWORKS[name](OpenVinoOps(weights), parameter)], [parameter])
+    return as_contestant(openvino_model(name, weights, images.shape), images)
+
+
+def as_contestant(model, images):
+    """For channels-first `images`, which it reads in place. It reuses its output."""
+    model.reshape(list(images.shape))
     request = openvino.Core().compile_model(model, "CPU", SETTINGS).create_infer_request()
-    request.set_input_tensor(openvino.Tensor(images))
+    request.set_input_tensor(openvino.Tensor(images, shared_memory=True))
     return lambda: request.infer(share_outputs=True)[0]

@@ -3,8 +3,9 @@
 from fusion_rules.definitions import Guard, Rule, RuleSet, Stage, guard, rule
 from fusion_rules.explanation import explain
 from fusion_rules.graph import Node, Value
+from fusion_rules.int8.transform import to_int8
 from fusion_rules.patterns import Match, Pattern, op, pattern
-from fusion_rules.report import Decision, Report
+from fusion_rules.report import Decision, LayerPrecision, Report
 from fusion_rules.rules import DEFAULT_RULES
 from fusion_rules.transform import optimize
 
@@ -12,6 +13,7 @@ __all__ = [
     "DEFAULT_RULES",
     "Decision",
     "Guard",
+    "LayerPrecision",
     "Match",
     "Node",
     "Pattern",
@@ -26,4 +28,5 @@ __all__ = [
     "optimize",
     "pattern",
     "rule",
+    "to_int8",
 ]

@@ -24,7 +24,7 @@ def explain(
     >>> print(explain(preprocess, jax.ShapeDtypeStruct((8, 1080, 1920, 3), "uint8")))
 
     Args:
-      fn: a function, or a result of `optimize`, whose settings then apply.
+      fn: a function, or a result of `optimize` or `to_int8`, whose settings then apply.
       args, kwargs: its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
       rules: the rules to apply instead.
     """
@@ -34,12 +34,13 @@ def explain(
     traced = tracing.trace(optimization.fn, args, kwargs, accepts_shapes=True)
     graph = traced.read(optimization.network_flags, optimization.layout)
     ops_before, records = sum(map(is_counted, graph.all_nodes())), list(_unentered_calls(graph))
-    optimization.engine(traced, records).run(graph)
+    engine = optimization.engine(traced, records)
+    engine.run(graph)
     decisions = tuple(
         Decision(rule, guard is None, reason, source_of(node), guard) for rule, node, guard, reason in records
     )
     ops = tuple(Outline(graph, records, graph.target).ops)
-    return Report(ops_before, sum(op.is_counted for op in ops), decisions, ops)
+    return Report(ops_before, sum(op.is_counted for op in ops), decisions, ops, optimization.layers(engine))
 
 
 def _unentered_calls(graph: Graph) -> Iterator[Record]:

@@ -30,21 +30,52 @@ class Decision:
     guard: str | None = None
 
 
+@dataclass(frozen=True)
+class LayerPrecision:
+    """What `to_int8` made of one convolution or matmul.
+
+    Attributes:
+      name: its kind and geometry.
+      source: the user's `file:line`.
+      precision: "int8", or the float dtype that it keeps.
+      input_range: the real values that its 8-bit input spans.
+      weight_range: its least and greatest weight.
+      error: the relative error of the function's results with only this layer in 8 bits, if it can be.
+      reason: why it stays in float.
+    """
+
+    name: str
+    source: str
+    precision: str
+    input_range: tuple[float, float]
+    weight_range: tuple[float, float]
+    error: float | None
+    reason: str = ""
+
+    def _row(self) -> tuple[str, ...]:
+        ranges = (f"{low:.3g} to {high:.3g}" for low, high in (self.input_range, self.weight_range))
+        error = "" if self.error is None else f"{self.error:.2%}"
+        precision = f"{self.precision}, as {self.reason}" if self.reason else self.precision
+        return self.name, os.path.basename(self.source), *ranges, error, precision
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as two tables. A notebook also shows a picture of the program.
+    """Prints as tables. A notebook also shows a picture of the program.
 
     Attributes:
       ops_before, ops_after: the ops that pass over activations, with a fused group as one. Inputs, constants,
         work on weights alone, reshapes and reorders do not count. The body of a loop counts once.
       decisions: every rewrite and refusal, in the order that they were made.
       ops: the program after the pass.
+      layers: for a result of `to_int8`, each layer with closed-over weights, in program order.
     """
 
     ops_before: int
     ops_after: int
     decisions: tuple[Decision, ...]
     ops: tuple[Op, ...]
+    layers: tuple[LayerPrecision, ...] = ()
 
     def _title(self) -> str:
         applied = sum(each.applied for each in self.decisions)
@@ -62,7 +93,9 @@ class Report:
             for op in self.ops
             if len(op.labels) > 1 or op.runs_as not in ("", PLAIN)
         ]
-        tables = {
+        layers = [(str(number), *each._row()) for number, each in enumerate(self.layers)]
+        tables: dict[tuple[str, ...], Sequence[tuple[str, ...]]] = {
+            ("", "layer", "source", "input", "weights", "error", "precision"): layers,
             ("rule", "outcome", "source", "reason"): decisions,
             ("group", "result", "source", "runs as"): ops,
         }

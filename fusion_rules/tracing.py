@@ -1,5 +1,6 @@
 """Traces a function of any pytrees. Arrays are traced, and every other leaf passes through."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,10 @@ from fusion_rules.graph import Graph, Value
 from fusion_rules.reading import read_program
 from fusion_rules.target import Target
 from layouts import Layout, jax_compat
+
+
+class ChangesArguments(ValueError):
+    """The function saw a copy of its arguments, so the caller would miss what it stored in them."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,12 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, *, accepts_shapes: boo
         traced_args, traced_kwargs = rebuild_arguments(tracers)
         results, rebuild = _partition(fn(*traced_args, **traced_kwargs), lambda x: isinstance(x, jax.Array))
         rebuilders.append(rebuild)
+        left = [leaf for leaf in jax.tree.leaves((traced_args, traced_kwargs)) if isinstance(leaf, jax.Array)]
+        if list(map(id, left)) != list(map(id, tracers)):
+            raise ChangesArguments(
+                "the function changes arrays in its arguments, which the pass cannot write back; "
+                "return the new values instead, as with nnx.split and nnx.merge"
+            )
         return results
 
     closed = jax.make_jaxpr(on_arrays)(*arrays)
@@ -65,6 +76,31 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, *, accepts_shapes: boo
         [True] * len(closed.consts) + [is_staged] * len(arrays),
         rebuilders.pop(),
     )
+
+
+def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit`, except that leaves of the arguments and results that are not arrays pass through."""
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def on_arrays(structure: Any, others: Any, arrays: list[Any]) -> tuple[list[Any], _Rebuilder]:
+        supply = iter(arrays)
+        args, kwargs = structure.unflatten(next(supply) if each is None else each[0] for each in others)
+        results, rebuild = _partition(fn(*args, **kwargs), _is_array)
+        return results, _Rebuilder(rebuild)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        others = tuple(None if _is_array(leaf) else (leaf, type(leaf)) for leaf in leaves)
+        results, rebuilder = on_arrays(structure, others, list(filter(_is_array, leaves)))
+        return rebuilder.rebuild(results)
+
+    return call
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Rebuilder:
+    rebuild: Callable[[Sequence[Any]], Any]
 
 
 def _is_array(leaf: Any) -> bool:

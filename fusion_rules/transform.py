@@ -18,6 +18,7 @@ from fusion_rules.definitions import Rule, RuleSet
 from fusion_rules.eager import run_eagerly
 from fusion_rules.emission import finish
 from fusion_rules.engine import Engine, Record
+from fusion_rules.report import LayerPrecision
 from fusion_rules.rules import DEFAULT_RULES, NETWORK_FLAGS
 from fusion_rules.rules.choose_layout import requested_layout
 from fusion_rules.rules.fusion import FSV32_NETWORK
@@ -29,6 +30,7 @@ from layouts import Layout, jax_compat
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NEEDS_VALUES = (
+    arguments.TracedArgument,
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
@@ -58,6 +60,10 @@ class Optimization:
         reason = "the function has side effects, so its derivatives cannot come from a second copy of it"
         return Engine(self.rules, reason if has_effects else None, records)
 
+    def layers(self, engine: Engine) -> tuple[LayerPrecision, ...]:
+        """What a report says about the precision of each layer, once `engine` has run."""
+        return ()
+
     @contextlib.contextmanager
     def rewritten(self, traced: Traced, engine: Engine) -> Iterator[Callable[..., Sequence[Any]]]:
         """The program as a function of `traced.arrays`, for use within the `with` block."""
@@ -72,10 +78,12 @@ class Optimization:
         try:
             traced = tracing.trace(self.fn, args, kwargs)
         except _NEEDS_VALUES:
-            traced = None
+            traced, reason = None, "the function reads array values"
+        except tracing.ChangesArguments as error:
+            traced, reason = None, str(error)
         if traced is None:
             result = self.fn(*args, **kwargs)  # Under jit this raises the same error, with a plain traceback.
-            logging.log_first_n(logging.WARNING, "%r reads array values, so it ran unoptimized.", 1, self.fn)
+            logging.log_first_n(logging.WARNING, "%r ran unoptimized: %s.", 1, self.fn, reason)
             return result
         engine = self.engine(traced)
         with self.rewritten(traced, engine) as run:
@@ -156,11 +164,16 @@ def optimize(
     if fn is ...:
         return functools.partial(optimize, rules=rules, layout=chosen, network_flags=flags)
     optimization = Optimization(fn, rules, flags, chosen)
+    return as_function(optimization, optimization)
+
+
+def as_function(optimization: Optimization, call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call`, under the name of the optimized function, and with the settings that `explain` looks for."""
 
     # The attributes of a module object are its weights, which have no place on a function.
-    @functools.wraps(fn, updated=())
+    @functools.wraps(optimization.fn, updated=())
     def optimized(*args: Any, **kwargs: Any) -> Any:
-        return optimization(*args, **kwargs)
+        return call(*args, **kwargs)
 
     # With the function's identity, since decorators around it copy its attributes.
     vars(optimized)["_optimization"] = (weakref.ref(optimized), optimization)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fusion_rules.equations import nested_equations
 from fusion_rules.graph import Node
 from fusion_rules.regions.frames import CHANNELS_LAST, Frame
 from jaxops.fusion.post_ops import PostOps
@@ -17,7 +18,8 @@ _POOL_AXES: dict[int, list[tuple[int, ...]]] = {
 _MATMUL_AXES: dict[int, tuple[int, ...]] = {1: (1,), 2: (3, 1), 3: (0, 3, 1), 4: (0, 2, 3, 1)}
 _MAX_POOL_SIDE = 4096  # kernels sum each row in order, which would lose accuracy beyond this
 REDUCTIONS = {"reduce_max": "max", "reduce_min": "min", "reduce_sum": "sum"}
-ANCHOR_NAMES = ("conv_general_dilated", "dot_general", *_POOLS)
+INTEGER_NAMES = ("integer_convolution", "integer_matmul")
+ANCHOR_NAMES = ("conv_general_dilated", "dot_general", *_POOLS, *INTEGER_NAMES, "integer_pool")
 
 
 class Anchor(NamedTuple):
@@ -31,10 +33,12 @@ class Anchor(NamedTuple):
 
 def as_anchor(node: Node) -> Anchor | str:
     """The anchor, or the reason why no kernel computes this equation."""
-    if node.name == "conv_general_dilated":
+    if not all(type(length) is int for value in (*node.inputs, node.output) for length in value.shape):
+        return "its shape is symbolic"
+    if node.name in ("conv_general_dilated", "integer_convolution"):
         anchor = _convolution(node)
     else:
-        anchor = _matmul(node) if node.name == "dot_general" else _pool(node)
+        anchor = _matmul(node) if node.name in ("dot_general", "integer_matmul") else _pool(node)
     if isinstance(anchor, Anchor) and (anchor.source.order is None or anchor.result.order is None):
         return "its data is neither channels first nor channels last"
     return anchor
@@ -59,6 +63,7 @@ def _anchor(
 ) -> Anchor:
     down, across = (Slide(), Slide(), *slides)[-2:]
     types = node.inputs[0].dtype, PostOps((node.output.dtype,))
+    fields["zero_point"] = node.params.get("zero_point", 0)
     layer = Layer(
         kind, source.shape, result.shape[1], (down, across), *types, CHANNELS_LAST, CHANNELS_LAST, **fields
     )
@@ -107,7 +112,12 @@ def _matmul(node: Node) -> Anchor | str:
 
 
 def _pool(node: Node) -> Anchor | str:
-    params, rank = node.params, node.output.ndim
+    pool, rank = node.eqn, node.output.ndim
+    if node.name == "integer_pool":
+        pool = next(
+            eqn for eqn in nested_equations(pool.params["jaxpr"].jaxpr) if eqn.primitive.name in _POOLS
+        )
+    params, kind = pool.params, _POOLS[pool.primitive.name]
     if set(params["base_dilation"]) - {1}:
         return "it dilates its input"
     moves = zip(
@@ -129,7 +139,5 @@ def _pool(node: Node) -> Anchor | str:
         if all(logical[axis] > 1 for axis in moving):
             axes = tuple(map(logical.get, range(rank)))
             frames = Frame(node.inputs[0].shape, axes), Frame(node.output.shape, axes)
-            return _anchor(
-                node, _POOLS[node.name], *frames, [slides[axis] for axis in kept if logical[axis] > 1]
-            )
+            return _anchor(node, kind, *frames, [slides[axis] for axis in kept if logical[axis] > 1])
     return "its window does not move along one or two spatial axes of an image"

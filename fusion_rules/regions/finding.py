@@ -91,9 +91,18 @@ def has_layouts(frame: Frame) -> bool:
 def _layer(nodes: list[Node], anchor: Anchor) -> LayerUnit:
     first = nodes[0]
     chain = Chain(first.output, anchor.result, nodes[1:])
+    nodes = [first, *chain.conversions, *nodes[1:]]
     data, scale = Read(first.inputs[0], anchor.source), None
     weights = first.inputs[1] if anchor.layer.kind == "convolution" else None
-    if weights and (scaled := _before_scaling(data, first)):
+    step = None
+    if weights and anchor.layer.is_integer:
+        if (quantize := _quantize_before(data, first, anchor)) and (
+            scaled := _before_scaling(Read(quantize.inputs[0], data.frame), quantize)
+        ):
+            assert quantize.inputs[0].producer is not None
+            nodes, (data, scale) = [quantize.inputs[0].producer, quantize, *nodes], scaled
+            step = float(quantize.params["op"].output_params.scale)
+    elif weights and (scaled := _before_scaling(data, first)):
         assert data.value.producer is not None
         nodes, (data, scale) = [data.value.producer, *nodes], scaled
     return LayerUnit(
@@ -105,7 +114,18 @@ def _layer(nodes: list[Node], anchor: Anchor) -> LayerUnit:
         chain=chain,
         weights=weights,
         scale=scale,
+        step=step,
     )
+
+
+def _quantize_before(read: Read, reader: Node, anchor: Anchor) -> Node | None:
+    """The `quantize` that only this layer reads, if its staging could do that work."""
+    node = read.value.producer
+    if not node or node.name != "jaxops.quantize" or read.value.only_user is not reader:
+        return None
+    if len(node.inputs) > 1 or node.inputs[0].dtype != F32:
+        return None
+    return node if node.params["op"].output_params.zero_point == anchor.layer.zero_point else None
 
 
 def _before_scaling(read: Read, reader: Node) -> tuple[Read, Read] | None:
@@ -118,7 +138,9 @@ def _before_scaling(read: Read, reader: Node) -> tuple[Read, Read] | None:
         or reader.inputs.count(read.value) > 1
     ):
         return None
-    if node.group or {each.dtype for each in node.inputs} != {read.value.dtype}:
+    if (node.group and node.group.anchor is not node) or {each.dtype for each in node.inputs} != {
+        read.value.dtype
+    }:
         return None
     for data, factor in (node.inputs, node.inputs[::-1]):
         scale = Read.of(factor, read.frame)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -41,6 +41,9 @@ class Chain:
 
     def __init__(self, start: Value, frame: Frame, nodes: Sequence[Node]) -> None:
         self._start = start
+        # A residual that is held in 8 bits is dequantized as it is loaded.
+        self.conversions = list(dict.fromkeys(_conversions_for(nodes, start)))
+        nodes = [*self.conversions, *nodes]
         self._nodes = [(node, list(node.inputs)) for node in nodes]  # as replacements rewire the nodes
         self.reads: dict[Value, Read] = {}
         frames = {start: frame}
@@ -66,6 +69,21 @@ class Chain:
             return scalars[self._nodes[-1][0].output] if self._nodes else start
 
         return PostOps.from_function(program, self._start.dtype, *(each.dtype for each in self.reads))
+
+
+def _conversions_for(nodes: Sequence[Node], start: Value) -> Iterator[Node]:
+    for node in nodes:
+        for value in node.inputs:
+            source = value.producer
+            is_conversion = source and source.name == "jaxops.dequantize" and len(source.inputs) == 1
+            if (
+                source
+                and is_conversion
+                and not source.group
+                and value.only_user
+                and value.shape == start.shape
+            ):
+                yield source
 
 
 class Inputs(NamedTuple):
@@ -155,12 +173,13 @@ class LayerUnit(Unit):
     chain: Chain
     weights: Value | None = None
     scale: Read | None = None
+    step: float | None = None  # that an int8 layer quantizes its scaled data by
 
     def data_layout(self, read: Read, held_in: Layout | None, layout: Layout) -> Layout:
-        """Kernels read any layout, except that a pool or depthwise layer needs its channels side by side."""
+        """Kernels read any layout, but pools, depthwise layers and quantizing need channels side by side."""
         plain = read.frame.order
         assert plain is not None
-        if held_in or plain == CHANNELS_LAST or not self.anchor.layer.is_lanewise:
+        if held_in or plain == CHANNELS_LAST or not (self.anchor.layer.is_lanewise or self.step):
             return held_in or plain
         return layout
 
@@ -184,7 +203,8 @@ class LayerUnit(Unit):
             packed = pack_weights(layer, inputs.others[0].transpose(self.anchor.weight_axes))
         if self.scale:
             batch, channels = self.scale.frame.shape[:2]
-            packed.append(jnp.broadcast_to(inputs.others[-1].reshape(batch, channels), layer.shape[:2]))
+            factors = inputs.others[-1] / self.step if self.step else inputs.others[-1]
+            packed.append(jnp.broadcast_to(factors.reshape(batch, channels), layer.shape[:2]))
         return apply_layer(layer, *inputs.data, *packed, *inputs.operands)
 
     def _packed_once(self, layer: Layer, weights: Value) -> list[Any]:

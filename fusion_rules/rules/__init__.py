@@ -6,14 +6,26 @@ from fusion_rules.rules import (
     folding,
     fusion,
     image_resize,
+    integer_layers,
     move_dequantize,
     reorders,
+    requantization,
     resize_input,
 )
 
 DEFAULT_RULES = RuleSet(
     rule
-    for family in (image_resize, reorders, folding, move_dequantize, resize_input, fusion, choose_layout)
+    for family in (
+        image_resize,
+        reorders,
+        folding,
+        move_dequantize,
+        integer_layers,
+        requantization,
+        resize_input,
+        fusion,
+        choose_layout,
+    )
     for rule in family.RULES
 )
 NETWORK_FLAGS = (fusion.FSV32_NETWORK,)

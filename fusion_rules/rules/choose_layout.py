@@ -14,7 +14,7 @@ import numpy as np
 from fusion_rules.definitions import Guard, Rule, Stage, guard
 from fusion_rules.graph import Graph, Node
 from fusion_rules.patterns import Match, Pattern, pattern
-from fusion_rules.regions.anchors import ANCHOR_NAMES, Anchor, as_anchor
+from fusion_rules.regions.anchors import ANCHOR_NAMES, INTEGER_NAMES, Anchor, as_anchor
 from fusion_rules.regions.finding import LAYER_DTYPES
 from fusion_rules.regions.planning import Regions
 from fusion_rules.regions.units import LayerUnit, View
@@ -23,11 +23,13 @@ from jaxops.backends import current_backend
 from jaxops.kernels import platforms
 from jaxops.kernels.cpu.layers.plan import best_winograd
 from jaxops.kernels.cpu.targets import host_target
+from jaxops.layers.layer import Slide
 from layouts import Layout
 
 _MIN_MULTIPLY_ADDS = 2**14
 _FEW_FEATURES, _MANY_CHANNELS = 6, 12
 _WIDE_INPUT, _MAX_HALO_ELEMENTS = 64, 2**17
+_MAX_WINDOW_PIXELS = 4096  # beyond what the image itself justifies; kernels copy a window's whole span
 _MIN_MATMUL_COLUMNS = 12
 _DEEP_MATMUL, _TALL_MATMUL = 768, 256
 _REGION_LAYOUTS = ("byxf", "b_fs_yx_fsv4", "b_fs_yx_fsv8", "b_fs_yx_fsv16", "b_fs_yx_fsv32", "fs_b_yx_fsv32")
@@ -46,8 +48,14 @@ def requested_layout(name: str) -> Layout:
 
 @pattern(*ANCHOR_NAMES)
 def _anchors(node: Node) -> Iterator[Match]:
-    is_known = all(type(length) is int for value in (*node.inputs, node.output) for length in value.shape)
-    yield Match([node], {"node": node, "anchor": as_anchor(node) if is_known else "its shape is symbolic"})
+    if node.name != "integer_pool" or has_integer_layers(node.graph):
+        yield Match([node], {"node": node, "anchor": as_anchor(node)})
+
+
+def has_integer_layers(graph: Graph) -> bool:
+    if "has_integer_layers" not in graph.notes:
+        graph.notes["has_integer_layers"] = any(node.name in INTEGER_NAMES for node in graph.nodes)
+    return graph.notes["has_integer_layers"]
 
 
 @guard
@@ -62,12 +70,21 @@ def has_cpu_kernels(node: Node) -> str | None:
 
 @guard
 def is_a_layer(node: Node, anchor: Anchor | str) -> str | None:
-    if isinstance(anchor, str):
-        return f"{mention(node)} stays with XLA, as {anchor}"
+    if reason := why_no_layer(node, anchor):
+        return reason
     dtypes = {value.dtype for value in node.inputs}
+    if node.name in INTEGER_NAMES or (node.name == "integer_pool" and node.output.dtype.itemsize == 1):
+        return None
     if len(dtypes) > 1 or not (dtypes | {node.output.dtype}).issubset(LAYER_DTYPES):
         listed = " and ".join(sorted(map(str, dtypes | {node.output.dtype})))
         return f"{mention(node)} is on {listed}, and layer kernels take one of float32, float16 and bfloat16"
+    return None
+
+
+def why_no_layer(node: Node, anchor: Anchor | str) -> str | None:
+    """The reasons that hold for every dtype."""
+    if isinstance(anchor, str):
+        return f"{mention(node)} stays with XLA, as {anchor}"
     precision = node.params.get("precision")
     if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return f"{mention(node)} asks for the algorithm {precision}"
@@ -75,20 +92,38 @@ def is_a_layer(node: Node, anchor: Anchor | str) -> str | None:
         return f"{mention(node)} has a sharded array"
     if not all(value.size for value in (*node.inputs, node.output)):
         return f"{mention(node)} has an empty array"
+    if math.prod(each.reach(1) for each in anchor.layer.slides) > _MAX_WINDOW_PIXELS + 4 * math.prod(
+        anchor.layer.shape[2:]
+    ):
+        return f"the window of {mention(node)} lies mostly in the padding"
+    return None
+
+
+@guard
+def repays_a_kernel(node: Node, anchor: Anchor) -> str | None:
+    if anchor.layer.multiply_adds >= _MIN_MULTIPLY_ADDS or node.graph.has_layers or node.graph.root.layout:
+        return None
+    return f"{mention(node)} is too small to repay generating a kernel"
+
+
+@guard
+def fills_vectors(node: Node, anchor: Anchor) -> str | None:
+    """Kernels fill vectors with output channels. XLA can fill them with input channels instead."""
+    layer = anchor.layer
+    is_like_matmul = layer.shape[1] > _MANY_CHANNELS or layer.slides == (Slide(), Slide())
+    is_narrowing = layer.groups == 1 and layer.features < _FEW_FEATURES and is_like_matmul
+    if is_narrowing or layer.features == layer.shape[1] == 1:
+        return f"{mention(node)} has too few output channels to fill a vector"
     return None
 
 
 @guard
 def beats_xla(node: Node, anchor: Anchor) -> str | None:
     layer = anchor.layer
-    if node.graph.root.layout:
+    if node.graph.root.layout or node.name in INTEGER_NAMES:
         return None
-    if layer.multiply_adds < _MIN_MULTIPLY_ADDS and not node.graph.has_layers:
-        return f"{mention(node)} is too small to repay generating a kernel"
-    # Kernels fill vectors with output channels. XLA can fill them with input channels instead.
-    is_narrowing = layer.groups == 1 and layer.features < _FEW_FEATURES and layer.shape[1] > _MANY_CHANNELS
-    if is_narrowing or layer.features == layer.shape[1] == 1:
-        return f"{mention(node)} has too few output channels to fill a vector"
+    if reason := repays_a_kernel.check(node, anchor) or fills_vectors.check(node, anchor):
+        return reason
     halo = math.prod(each.reach(1) for each in layer.slides) * layer.shape[1]
     is_dilated = layer.groups == 1 and any(each.dilation > 1 for each in layer.slides)
     if is_dilated and layer.shape[1] >= _WIDE_INPUT and halo > _MAX_HALO_ELEMENTS:
@@ -96,7 +131,7 @@ def beats_xla(node: Node, anchor: Anchor) -> str | None:
     if node.name == "dot_general":
         if not node.inputs[1].is_constant:
             return f"the matrix of {mention(node)} is not closed over, and XLA packs it as fast as we would"
-        if layer.features < _MIN_MATMUL_COLUMNS or math.prod(layer.shape[2:]) < min(layer.shape[0], 8):
+        if layer.features < _MIN_MATMUL_COLUMNS:
             return f"{mention(node)} is too narrow to fill a tile of registers"
         if layer.terms > _DEEP_MATMUL and node.output.size > _TALL_MATMUL * layer.features:
             return f"{mention(node)} is so deep and tall that XLA's own is as fast"

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxops.casting import saturating_cast
 from jaxops.layers.layer import Layer, Shape
 from jaxops.layers.weights import unpack_weights
 from layouts import Layout
@@ -44,12 +45,16 @@ def compute(layer: Layer, *arguments: jax.Array) -> jax.Array:
     x = to_logical(inputs.data, layer.source, layer.shape)
     if layer.is_scaled:
         x = x * inputs.scale[:, :, None, None]
+        x = saturating_cast(x + layer.zero_point, layer.input_dtype) if layer.is_integer else x
     sizes, strides, dilations, befores, afters = zip(*layer.slides, strict=True)
     padding = tuple(zip(befores, afters, strict=True))
     if layer.kind == "convolution":
+        weights = unpack_weights(layer, inputs.weights[0])
+        if layer.is_integer:
+            x, weights = x.astype(dtype) - layer.zero_point, weights.astype(dtype)
         result = lax.conv_general_dilated(
             x,
-            unpack_weights(layer, inputs.weights[0]),
+            weights,
             strides,
             padding,
             rhs_dilation=dilations,

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.layers.layer import Layer, Shape
+from jaxops.layers.byte_weights import pack_bytes, unpack_bytes
+from jaxops.layers.layer import LANES, Layer, Shape
 from layouts import Layout
 from layouts.definition import reordered
 from layouts.primitive import apply_reorder
 
-LANES = 16
 _PACKED = Layout("b_fs_yx_fsv16")
 # Interpolation points. These keep the rounding error of the larger tile within a few times a plain sum's.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -23,6 +23,8 @@ def _as_tensor(layer: Layer) -> tuple[Layout, Shape]:
 
 def pack_weights(layer: Layer, weights: Any) -> list[Any]:
     """The layer's weight operands, from an array in its `weights_order`. NumPy input gives NumPy results."""
+    if layer.is_integer:
+        return pack_bytes(layer, weights)
     order, shape = _as_tensor(layer)
     flat = weights.reshape(order.physical_shape(shape))
     if not isinstance(weights, np.ndarray):
@@ -33,6 +35,8 @@ def pack_weights(layer: Layer, weights: Any) -> list[Any]:
 
 
 def unpack_weights(layer: Layer, packed: jax.Array) -> jax.Array:
+    if layer.is_integer:
+        return unpack_bytes(layer, packed)
     order, shape = _as_tensor(layer)
     rows, columns = (each.size for each in layer.slides)
     lengths = {"O": layer.features, "I": layer.terms // layer.taps, "H": rows, "W": columns}

@@ -270,6 +270,18 @@ CASES += [
     ("use-winograd", "inexact-anyway", lambda x: conv(x, np.round(np.asarray(WIDE_WEIGHTS))), WIDE),
     ("use-winograd", "known-finite-weights", lambda x, w: conv(x, w), WIDE, WIDE_WEIGHTS),
 ]
+BYTES, STEPS = integers(1, 32, 32, 64), dequantized(integers(3, 3, 64, 64))
+LONG = np.ones((66000, 8), np.float32)
+INTEGER_CASES = [
+    ("one-whole-zero-point", lambda q: conv(dequantized(q, 0.1, 0.5), STEPS), BYTES),
+    ("one-whole-zero-point", lambda q: conv(dequantized(q, positive(64)), STEPS), BYTES),
+    ("int8-weights", lambda q: conv(dequantized(q), WIDE_WEIGHTS), BYTES),
+    ("has-int8-kernel", lambda q: conv(dequantized(q), STEPS[:, :, :2], feature_group_count=32), BYTES),
+    ("sums-fit", lambda q: dequantized(q, 0.5) @ LONG, integers(2, len(LONG))),
+    ("fills-vectors", lambda q: conv(dequantized(q), STEPS[..., :2]), BYTES),
+    ("repays-a-kernel", lambda q: conv(dequantized(q), STEPS[:, :, :4, :8]), Q),
+]
+CASES += [("move-dequantize", *case) for case in INTEGER_CASES]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]} {case[1]}")
@@ -278,7 +290,8 @@ def test_refusal(case, monkeypatch):
     if guard == "faster-on-gpu":
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
         args = [np.asarray(x) for x in args]
-    if rule in ("choose-layout", "use-winograd") and jax.default_backend() != "cpu":
+    is_for_cpus = rule in ("choose-layout", "use-winograd") or guard in {each[0] for each in INTEGER_CASES}
+    if is_for_cpus and jax.default_backend() != "cpu":
         pytest.skip("layer kernels are for CPUs")
     with jaxops.backend("xla" if guard == "has-cpu-kernels" else "auto"):
         report = explain(fn, *args)

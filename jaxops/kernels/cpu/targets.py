@@ -31,9 +31,15 @@ class Target:
     vector_bytes: int
     permutes: tuple[Permute, ...]  # widest unit first
     native_bfloat16: bool = False
+    dots_bytes: bool = False  # whether one instruction adds four products of bytes to each 32-bit lane
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    def with_byte_dots(self) -> "Target":
+        """For a processor that has VNNI, or Arm's dot product."""
+        features = f"{self.machine.features},{_BYTE_DOTS[self.vector_bytes]}"
+        return replace(self, machine=self.machine._replace(features=features), dots_bytes=True)
 
     @property
     def registers(self) -> int:
@@ -62,6 +68,7 @@ _X86 = "x86_64-unknown-linux-gnu"
 _BYTE_SHUFFLE = Permute(1, 16, ("x86.ssse3.pshuf.b.128",))
 _AVX2 = "+avx2,+fma,+f16c,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_BYTE_DOTS = {64: "+avx512vnni", 32: "+avxvnni", 16: "+dotprod"}  # by the width of a vector
 _TABLE_LOOKUP = Permute(1, 16, tuple(f"aarch64.neon.tbl{count}.v16i8" for count in range(1, 5)))
 
 # Best first. Each machine lists the features that the target needs.
@@ -85,8 +92,11 @@ def host_targets() -> dict[str, Target]:
     if "windows" in triple:
         return {}
     if triple.startswith(("aarch64", "arm64")):
-        return {"neon": replace(TARGETS["neon"], machine=Machine(triple, "generic", "+neon"))}
-    features = {f"+{name}" for name, present in llvm.get_host_cpu_features().items() if present}
+        neon = replace(TARGETS["neon"], machine=Machine(triple, "generic", "+neon"))
+        return {
+            "neon": neon.with_byte_dots() if "apple" in triple or "+dotprod" in _host_features() else neon
+        }
+    features = _host_features()
     targets = {}
     for name, target in TARGETS.items():
         needed = target.machine.features.split(",")
@@ -94,7 +104,16 @@ def host_targets() -> dict[str, Target]:
             bfloat16 = target.vector_bytes == 64 and "+avx512bf16" in features
             machine = Machine(triple, "x86-64-v3", ",".join(needed + ["+avx512bf16"] * bfloat16))
             targets[name] = replace(target, machine=machine, native_bfloat16=bfloat16)
+            if _BYTE_DOTS[target.vector_bytes] in features:
+                targets[name] = targets[name].with_byte_dots()
     return targets
+
+
+def _host_features() -> set[str]:
+    try:
+        return {f"+{name}" for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot tell on every system.
+        return set()
 
 
 def host_target() -> Target | None:

@@ -1,5 +1,6 @@
 """One register tile of a layer, summed term by term."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -9,12 +10,13 @@ import numpy as np
 from jaxops.kernels.cpu.layers.plan import Plan
 from jaxops.kernels.cpu.layers.products import Upcoming, sum_products, weight_vectors
 from jaxops.kernels.cpu.layers.tensor import Tensor
+from jaxops.kernels.cpu.layers.words import dot_add
 from jaxops.kernels.ir.constants import Constants
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.post_op_emitter import larger, smaller
-from jaxops.kernels.ir.values import F32, I32, Pointer, Value, minimum, multiply_add, select
-from jaxops.layers.weights import LANES
+from jaxops.kernels.ir.values import I32, Pointer, Value, minimum, multiply_add, select
+from jaxops.layers.layer import LANES
 
 _MAX_UNROLLED_TAPS = 25
 _MAX_UNROLLED_ROW = 11
@@ -39,36 +41,44 @@ def dense_tile(
     positions = itertools.product(*map(range, plan.pixels))
     pixels = [source.pixel_offset(row * down.stride, column * across.stride) for row, column in positions]
     offsets = constants.array(_term_offsets(plan, source))
-    vectors = weight_vectors(weights, layer.terms, channel, plan.vectors, lanes)
+    vectors = weight_vectors(weights, layer.steps, channel, plan.vectors, lanes)
     width = plan.vectors * lanes
-    (following,) = weight_vectors(weights, layer.terms, channel + max(width, LANES), 1, lanes)
-    upcoming = [Upcoming.part_of(following, width, layer.terms, number, plan.tiles_per_weights)]
+    (following,) = weight_vectors(weights, layer.steps, channel + max(width, LANES), 1, lanes)
+    upcoming = [Upcoming.part_of(following, width, layer.steps, number, plan.tiles_per_weights)]
     group_size = layer.features // layer.groups
     first = channel // group_size if layer.groups > 1 else 0
+
+    def group_sums(group: Index, upcoming: Sequence[Upcoming]) -> list[Value]:
+        table = offsets + group * layer.steps
+        return sum_products(start, pixels, table, layer.steps, vectors, lanes, upcoming, _accumulator(plan))
+
     if plan.groups_spanned == 1:
-        return sum_products(
-            start, pixels, offsets + first * layer.terms, layer.terms, vectors, lanes, upcoming
-        )
+        return group_sums(first, upcoming)
 
     # Every lane sums over each group that the tile touches in turn, and keeps the sum for its own.
-    kept = [code.variable(code.constant(0, F32, lanes)) for _ in range(len(pixels) * plan.vectors)]
+    kept = [code.variable(code.constant(0, start.dtype, lanes)) for _ in range(len(pixels) * plan.vectors)]
     last = (minimum(code.value(channel) + plan.vectors * lanes, layer.features) - 1) // group_size
     for group in code.range(first, last + 1):
-        sums = sum_products(start, pixels, offsets + group * layer.terms, layer.terms, vectors, lanes, ())
+        sums = group_sums(group, ())
         for number, (result, total) in enumerate(zip(kept, sums, strict=True)):
             lanes_before = (group * group_size - channel - number % plan.vectors * lanes).resized(I32)
             result.value = select(code.vector(range(lanes), I32) >= lanes_before, total, result.value)
     return [result.value for result in kept]
 
 
+def _accumulator(plan: Plan) -> Callable[[Value, Value, Value], Value]:
+    return functools.partial(dot_add, plan.target) if plan.layer.is_integer else multiply_add
+
+
 def _term_offsets(plan: Plan, source: Tensor) -> np.ndarray:
     """For each group, where each term's input lies from the first tap, in the order of the weights."""
     layer, (down, across) = plan.layer, plan.layer.slides
-    channels = np.arange(layer.shape[1]).reshape(layer.groups, -1, 1, 1)
+    channels = np.arange(layer.depth).reshape(layer.groups, -1, 1, 1)
     rows, columns = np.arange(down.size)[:, None] * down.dilation, np.arange(across.size) * across.dilation
     offsets = np.zeros((*channels.shape[:2], down.size, across.size), np.int64)
     offsets += source.strides[1].offset(channels) + source.pixel_offset(rows, columns)
-    return offsets if layer.weights_order == "OIHW" else offsets.transpose(0, 2, 3, 1)
+    is_by_channel = layer.weights_order == "OIHW" and not layer.is_integer
+    return offsets if is_by_channel else offsets.transpose(0, 2, 3, 1)
 
 
 def lanewise_tile(
@@ -81,7 +91,8 @@ def lanewise_tile(
     rows: Index = (
         down.size if layer.taps <= _MAX_UNROLLED_TAPS or down.size == 1 else code.constant(down.size)
     )
-    columns: Index = across.size if across.size <= _MAX_UNROLLED_ROW else code.constant(across.size)
+    steps, accumulate = layer.steps // down.size, _accumulator(plan)
+    columns: Index = steps if steps <= _MAX_UNROLLED_ROW else code.constant(steps)
 
     def add_row(row: Index, sums: list[Value] | None) -> list[Value]:
         # A long row gets sums of its own, which keeps the mean of a large image accurate.
@@ -89,17 +100,21 @@ def lanewise_tile(
 
         def add_tap(column: Index, totals: list[Value] | None) -> list[Value]:
             totals = sums if totals is None and not is_long else totals
-            y, x = top + row * down.dilation, left + column * across.dilation
+            tap = column
+            if layer.taps_per_step > 1:  # A word is staged where its last tap lies.
+                tap = minimum(code.value((column + 1) * layer.taps_per_step), across.size) - 1
+            y, x = top + row * down.dilation, left + tap * across.dilation
             samples = [
                 source.load((image, channel, y, x + n * across.stride), lanes) for n in range(plan.pixels[1])
             ]
             if weights is None:
                 return samples if totals is None else list(map(combine, totals, samples))
-            (vector,) = weight_vectors(weights, layer.terms, channel, 1, lanes)
-            weight = convert((vector + (row * across.size + column) * LANES).load(lanes), F32)
-            if totals is None:
+            (vector,) = weight_vectors(weights, layer.steps, channel, 1, lanes)
+            weight = convert((vector + (row * steps + column) * LANES).load(lanes), samples[0].dtype)
+            if totals is None and not layer.is_integer:
                 return [weight * sample for sample in samples]
-            return [multiply_add(weight, *pair) for pair in zip(samples, totals, strict=True)]
+            pairs = zip(samples, totals or [weight.like(0)] * len(samples), strict=True)
+            return [accumulate(sample, weight, total) for sample, total in pairs]
 
         totals = code.fold(columns, add_tap)
         return list(map(combine, sums, totals)) if is_long and sums else totals

@@ -5,17 +5,19 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from jaxops.kernels.cpu.layers.byte_staging import ByteStaging
 from jaxops.kernels.cpu.layers.direct import dense_tile, lanewise_tile
 from jaxops.kernels.cpu.layers.plan import Plan, best_plan
 from jaxops.kernels.cpu.layers.results import Results
 from jaxops.kernels.cpu.layers.staging import Staging, staged_bytes
 from jaxops.kernels.cpu.layers.tensor import Tensor
 from jaxops.kernels.cpu.layers.winograd import Winograd, winograd_bytes
+from jaxops.kernels.cpu.layers.words import sample_zero
 from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
 from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import F32, Value, minimum
+from jaxops.kernels.ir.values import F32, I32, Value, minimum
 from jaxops.layers.definition import Inputs
 from jaxops.layers.layer import Layer, Shape, Slide
 from layouts import Layout
@@ -30,14 +32,16 @@ def layer_kernel(layer: Layer, target: Target) -> Kernel:
 
 def as_one_row(layer: Layer) -> Layer:
     """A pointwise layer does not care where rows end, and one long row fills register tiles best."""
-    pixels = layer.shape[2:]
-    if layer.slides != (Slide(), Slide()) or any(
-        shape[2:] not in (pixels, (1, 1)) for shape in layer.operand_shapes
-    ):
+    joins_images = layer.source == layer.target == "byxf" and not layer.is_scaled
+    for joined in ((0, 2, 3), (2, 3))[not joins_images :] if layer.slides == (Slide(), Slide()) else ():
+        lengths = [[shape[axis] for axis in joined] for shape in (layer.shape, *layer.operand_shapes)]
+        if all(each == lengths[0] or set(each) == {1} for each in lengths):
+            break
+    else:
         return layer
 
     def flat(shape: Shape) -> Shape:
-        return *shape[:2], 1, shape[2] * shape[3]
+        return 1 if 0 in joined else shape[0], shape[1], 1, math.prod(shape[axis] for axis in joined)
 
     return replace(layer, shape=flat(layer.shape), operand_shapes=tuple(map(flat, layer.operand_shapes)))
 
@@ -45,7 +49,9 @@ def as_one_row(layer: Layer) -> Layer:
 def write_kernel(plan: Plan) -> Kernel:
     layer = plan.layer
     result_bytes = math.prod(layer.target.physical_shape(layer.output_shape)) * layer.post_ops.dtype.itemsize
-    traffic = result_bytes + 4 * (math.prod(layer.shape) + layer.features * layer.terms)
+    traffic = result_bytes + layer.input_dtype.itemsize * (
+        math.prod(layer.shape) + layer.features * layer.terms
+    )
     cycles, scratch_bytes = (
         plan.cycles + traffic * _CYCLES_PER_BYTE,
         staged_bytes(plan) + winograd_bytes(plan),
@@ -60,15 +66,17 @@ def write_kernel(plan: Plan) -> Kernel:
 class _Tasks:
     def __init__(self, plan: Plan, writer: KernelWriter) -> None:
         self._plan, self._writer, layer = plan, writer, plan.layer
-        dtypes = [layer.input_dtype] * (1 + layer.weights_count + layer.is_scaled) + [
-            *layer.post_ops.input_dtypes[1:]
-        ]
+        weights = [I32 if layer.is_integer else layer.input_dtype] * layer.weights_count
+        scales = [layer.stored_dtype] * layer.is_scaled
+        dtypes = [layer.stored_dtype, *weights, *scales, *layer.post_ops.input_dtypes[1:]]
         inputs = Inputs.of(layer, [writer.input(number, dtype) for number, dtype in enumerate(dtypes)])
         self._weights = inputs.weights[0] if inputs.weights else None
+        self._weight_totals = inputs.weights[1] if inputs.weights and layer.is_integer else None
         self._source = Tensor.of(inputs.data, layer.shape, layer.source)
         self._results = Results(plan, writer.result(layer.post_ops.dtype), inputs.operands)
         scale = Tensor.of(inputs.scale, (*layer.shape[:2], 1, 1), Layout("byxf")) if layer.is_scaled else None
-        self._staging = Staging(plan, self._source, scale, writer.scratch) if plan.is_staged else None
+        staging = ByteStaging if layer.is_integer else Staging
+        self._staging = staging(plan, self._source, scale, writer.scratch) if plan.is_staged else None
         self._staged_box = writer.code.variable(writer.code.constant(-1))
         self._winograd = None
         if layer.winograd:
@@ -94,14 +102,14 @@ class _Tasks:
             else:
                 with code.when(self._staged_box.value.differs(box)):
                     self._staged_box.value = box
-                    self._staging.stage(image, corner, (0, layer.shape[1]))
+                    self._staging.stage(image, corner, (0, layer.depth))
                     if self._winograd:
                         self._winograd.transform_inputs(self._staging.tensor)
-        if self._winograd and self._staging:
-            with code.when(self._staging.is_tame):
+        if self._winograd:
+            with code.when(self._winograd.is_accurate.value):
                 self._winograd.finish_channels(self._results, (image, channel, *start))
-            # The transforms would spread a NaN over whole tiles, and turn infinities into NaNs.
-            with code.when(~self._staging.is_tame):
+
+            with code.when(~self._winograd.is_accurate.value):
                 self._sum_box(replace(plan, pixels=(1, 1)), box, (image, channel, *start), origin)
         else:
             self._sum_box(plan, box, (image, channel, *start), origin)
@@ -134,7 +142,16 @@ class _Tasks:
                         plan, self._writer.constants, source, first_tap, self._weights, channel, number.value
                     )
                     number.value += 1
+                sums = self._without_zero_point(sums, channel)
                 self._results.store_tile((image, channel, top, left), sums, (*plan.pixels, plan.vectors))
+
+    def _without_zero_point(self, sums: list[Value], channel: Index) -> list[Value]:
+        plan = self._plan
+        if self._weight_totals is None or not (zero := sample_zero(plan.layer, plan.target)):
+            return sums
+        starts = (self._weight_totals + (channel + vector * plan.lanes) for vector in range(plan.vectors))
+        excess = [start.load(plan.lanes) * zero for start in starts]
+        return [total - excess[number % plan.vectors] for number, total in enumerate(sums)]
 
     def _first_tap(
         self, image: Index, output: Sequence[Index], origin: Sequence[Index]
@@ -143,4 +160,5 @@ class _Tasks:
         axes = list(zip(output, origin, self._plan.layer.slides, strict=True))
         if self._staging:
             return self._staging.tensor, [0, *((at - first) * slide.stride for at, first, slide in axes)]
-        return self._source, [image, *(at * slide.stride - slide.before for at, _, slide in axes)]
+        source = self._source.as_words() if self._plan.layer.is_integer else self._source
+        return source, [image, *(at * slide.stride - slide.before for at, _, slide in axes)]

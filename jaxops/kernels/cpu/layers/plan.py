@@ -10,10 +10,11 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxops.kernels.cpu.layers.words import sample_dtype
 from jaxops.kernels.cpu.schedule import processor_count
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ir.values import F32
-from jaxops.layers.layer import Layer, Slide
+from jaxops.layers.layer import WORD, Layer, Slide
 
 _BOX_BYTES = 192 << 10  # of a box's input, which every group of output channels reads from the second cache
 
@@ -82,6 +83,10 @@ class Plan:
         layer = self.layer
         spans = zip(layer.slides, layer.shape[2:], layer.output_shape[2:], strict=True)
         overhangs = any(each.before > 0 or each.reach(n) - each.before > length for each, length, n in spans)
+        if layer.is_integer:
+            has_words = layer.source.blocks or (layer.source == "byxf" and layer.shape[1] % WORD == 0)
+            is_ready = has_words and layer.input_dtype == sample_dtype(layer, self.target)
+            return overhangs or layer.is_lanewise or layer.is_scaled or not is_ready
         if overhangs or layer.winograd or layer.is_scaled or layer.input_dtype != F32:
             return True
         # In a plain layout, the lines that a tile reads can lie so far apart that they evict each other.
@@ -101,15 +106,17 @@ class Plan:
 
     @property
     def staged_block(self) -> int:
-        """How many channels lie side by side in scratch: a vector, unless the source has fewer."""
+        """How many floats or words lie side by side in scratch: a vector, unless the source has fewer."""
         layer = self.layer
         block = layer.source.blocks.get(1, 1 if layer.source == "bfyx" else layer.shape[1])
+        if layer.is_integer:
+            block = min(1 << (ceil_div(block, WORD) - 1).bit_length(), self.target.lanes(F32))
         return self.lanes if layer.is_lanewise else min(block, self.target.lanes(F32))
 
     @property
     def staged_shape(self) -> tuple[int, int, int, int]:
         """Planes, rows, columns and channels per plane."""
-        planes = 1 if self.layer.is_lanewise else ceil_div(self.layer.shape[1], self.staged_block)
+        planes = 1 if self.layer.is_lanewise else ceil_div(self.layer.depth, self.staged_block)
         rows, columns = map(Slide.reach, self.layer.slides, self.box)
         return planes, rows, columns, self.staged_block
 
@@ -138,7 +145,7 @@ class Plan:
         )
         if not layer.winograd:
             tiles = math.prod(map(ceil_div, layer.output_shape[2:], self.pixels))
-            tile = self.groups_spanned * (layer.terms * term + 12) + sums * (
+            tile = self.groups_spanned * (layer.steps * term + 12) + sums * (
                 1 + 0.5 * len(layer.post_ops.steps)
             )
             return layer.shape[0] * tiles * self.channel_groups * tile
@@ -180,8 +187,10 @@ def best_winograd(layer: Layer, target: Target) -> int:
 
 def _register_tiles(plan: Plan) -> Iterator[tuple[int, int]]:
     """Each number of vectors, with the most pixels that leave registers for the weights and one input."""
+    # Without an instruction for bytes, each of these is split in two, and the products need a register.
+    inputs, weights = (4, 2) if plan.layer.is_integer and not plan.target.dots_bytes else (1, 1)
     for vectors in range(1, min(plan.vector_count, _MAX_VECTORS) + 1):
-        if pixels := min((plan.target.registers - 1) // vectors - 1, 16):
+        if (pixels := min((plan.target.registers - inputs) // vectors - weights, 16)) > 0:
             yield vectors, pixels
 
 
@@ -189,11 +198,16 @@ def _with_box(plan: Plan) -> Plan:
     """Halves the box, rows first, until its input fits in cache and every core has several tasks."""
     layer = plan.layer
     limit = _LANEWISE_BOX_BYTES if layer.is_lanewise else _BOX_BYTES
-    if plan.is_staged and 4 * layer.features * layer.terms > _CACHED_WEIGHT_BYTES:
+    if plan.is_staged and 4 * layer.features * layer.steps > _CACHED_WEIGHT_BYTES:
         limit = _CACHED_WEIGHT_BYTES  # since each box streams all the weights
     for axis in (0, 1):
         length, step = plan.layer.output_shape[2 + axis], plan.pixels[axis]
-        while plan.box[axis] > step and (4 * math.prod(plan.staged_shape) > limit or _has_few_tasks(plan)):
+        # Each box stages its own halo, so boxes smaller than that would mostly copy.
+        slide = layer.slides[axis]
+        smallest = max(step, 2 * (slide.reach(1) - 1) // slide.stride * plan.is_staged)
+        while plan.box[axis] > smallest and (
+            4 * math.prod(plan.staged_shape) > limit or _has_few_tasks(plan)
+        ):
             size = ceil_div(ceil_div(plan.box[axis], step), 2) * step
             size = min(ceil_div(ceil_div(length, step), ceil_div(length, size)) * step, size)
             plan = replace(plan, box=(size, plan.box[1]) if axis == 0 else (plan.box[0], size))

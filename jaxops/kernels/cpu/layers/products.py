@@ -1,13 +1,13 @@
 """The one register-tiled inner loop, which serves dense, grouped and pointwise convolution and matmul."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxops.kernels.cpu.layers.tensor import Stride
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import F32, I64, Pointer, Value, multiply_add
-from jaxops.layers.weights import LANES
+from jaxops.kernels.ir.values import I64, Pointer, Value, multiply_add
+from jaxops.layers.layer import LANES
 
 
 class Upcoming(NamedTuple):
@@ -31,20 +31,21 @@ def sum_products(
     weights: Sequence[Pointer],
     lanes: int,
     upcoming: Sequence[Upcoming],
+    accumulate: Callable[[Value, Value, Value], Value] = multiply_add,
 ) -> list[Value]:
     """For each pixel and then each vector of weights, the sum of `start[offsets[k] + pixel] * weights[k]`."""
     code = start.code
-    sums = [[code.variable(code.constant(0, F32, lanes)) for _ in weights] for _ in pixels]
+    sums = [[code.variable(code.constant(0, start.dtype, lanes)) for _ in weights] for _ in pixels]
     for term in code.range(0, terms):
         for each in upcoming:
             for line in range(0, each.per_term, LANES):
                 (each.start + (term * each.per_term + line)).prefetch()
         samples = start + offsets[term].resized(I64)
-        vectors = [convert((each + term * LANES).load(lanes), F32) for each in weights]
+        vectors = [convert((each + term * LANES).load(lanes), start.dtype) for each in weights]
         for pixel, totals in zip(pixels, sums, strict=True):
             sample = samples[pixel].splat(lanes)
             for vector, total in zip(vectors, totals, strict=True):
-                total.value = multiply_add(sample, vector, total.value)
+                total.value = accumulate(sample, vector, total.value)
     return [total.value for totals in sums for total in totals]
 
 

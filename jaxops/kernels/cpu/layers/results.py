@@ -7,12 +7,13 @@ from jaxops.kernels.cpu.layers.tensor import Tensor
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.post_op_emitter import emit_post_ops
-from jaxops.kernels.ir.values import F32, Pointer, Value
+from jaxops.kernels.ir.values import Pointer, Value
 from jaxops.layers.definition import operand_shape
 
 # Longer post-ops, such as an exponential, run in a loop, which keeps the code small.
-_CHEAP_STEPS = frozenset({"add", "sub", "mul", "div", "max", "min", "convert_element_type"})
+_CHEAP_STEPS = frozenset({"add", "sub", "mul", "div", "max", "min", "round", "convert_element_type"})
 _MAX_UNROLLED_STEPS = 6
+_CONVERSION_STEPS = 8  # more for an int8 layer, whose sums and residual are dequantized and then quantized
 
 
 class Results:
@@ -33,10 +34,11 @@ class Results:
     ) -> None:
         """`sums` has `shape`: rows, columns and vectors. `wanted` limits the rows and columns."""
         code, lanes, steps = sums[0].code, self._plan.lanes, self._plan.layer.post_ops.steps
-        tile = code.stack(F32, len(sums) * lanes)  # LLVM keeps it in registers if no loop indexes it
+        tile = code.stack(sums[0].dtype, len(sums) * lanes)  # in registers, if no loop indexes it
         for number, total in enumerate(sums):
             (tile + number * lanes).store(total)
-        unrolled = len(steps) <= _MAX_UNROLLED_STEPS and all(s.primitive.name in _CHEAP_STEPS for s in steps)
+        most = _MAX_UNROLLED_STEPS + _CONVERSION_STEPS * self._plan.layer.is_integer
+        unrolled = len(steps) <= most and all(s.primitive.name in _CHEAP_STEPS for s in steps)
 
         def each(count: Index) -> Iterable[Index]:
             return (

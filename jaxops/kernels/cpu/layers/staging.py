@@ -9,9 +9,6 @@ from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import BOOL, F32, Pointer, Value, maximum, minimum
 
-# Below this, no intermediate of Winograd's transforms overflows unless the result would.
-_TAME = 1e30
-
 
 def staged_bytes(plan: Plan) -> int:
     return 64 * (math.prod(plan.staged_shape) // 16 + 2) if plan.is_staged else 0
@@ -20,14 +17,15 @@ def staged_bytes(plan: Plan) -> int:
 class Staging:
     """Must be made ahead of the loop over tasks, as it remembers where the padding is."""
 
+    dtype = F32
+
     def __init__(self, plan: Plan, source: Tensor, scale: Tensor | None, memory: Pointer) -> None:
         self._plan, self._source, self._scale, code = plan, source, scale, memory.code
         planes, rows, columns, block = plan.staged_shape
         channel = Stride(block, 0 if plan.layer.is_lanewise else rows * columns * block, 1)
         strides = Stride(1, 0), channel, Stride(1, columns * block), Stride(1, block)
-        self.tensor = Tensor(memory.to(F32), strides, planes * block)
+        self.tensor = Tensor(memory.to(self.dtype), strides, planes * block)
         self._filled_around = [code.variable(code.constant(-1)) for _ in range(4)]
-        self._wild = code.variable(code.constant(False, BOOL, block))
 
     def stage(self, image: Index, corner: Sequence[Index], channels: tuple[Index, Index]) -> None:
         """`corner` is the input position of the box's first row and column, which may lie in the padding."""
@@ -39,19 +37,12 @@ class Staging:
             )
         ]
         self._pad_around([edge for span in spans for edge in span])
-        self._wild.value = code.constant(False, BOOL, plan.staged_block)
         with code.when((top < bottom) & (left < right)):
             for channel in code.range(*channels, plan.staged_block):
                 for row in code.range(top, bottom):
                     source = image, channel, corner[0] + row, corner[1] + left
-                    self._copy_row(source, self.tensor.at((0, channel, row, left)), right - left)
-
-    @property
-    def is_tame(self) -> Value:
-        """Whether all staged values are finite and moderate. Kept only for Winograd's method."""
-        wild = self._wild.value
-        name = f"llvm.vector.reduce.or.v{wild.lanes}i1"
-        return ~wild.code.call(name, wild, like=wild.code.constant(False, BOOL))
+                    start, room = self.tensor.at((0, channel, row, left)), plan.staged_shape[2] - left
+                    self._copy_row(source, start, right - left, room)
 
     def _pad_around(self, edges: list[Value]) -> None:
         code, lanes = self.tensor.start.code, self._plan.target.lanes(F32)
@@ -62,12 +53,16 @@ class Staging:
         rows, columns = self._plan.staged_shape[1:3]
         with code.when(moved & (edges[1] - edges[0] + edges[3] - edges[2] < rows + columns)):
             for start in code.range(0, math.prod(self._plan.staged_shape), lanes):
-                (self.tensor.start + start).store(code.constant(self._plan.layer.padding_value, F32, lanes))
+                (self.tensor.start + start).store(self._padding(lanes))
 
-    def _copy_row(self, index: Sequence[Index], row: Pointer, pixels: Value) -> None:
+    def _padding(self, lanes: int) -> Value:
+        return self.tensor.start.code.constant(self._plan.layer.padding_value, F32, lanes)
+
+    def _copy_row(self, index: Sequence[Index], row: Pointer, pixels: Value, room: Value) -> None:
+        """Copies `pixels` to a row that has `room` for that many or more."""
         plan, code, block = self._plan, row.code, self._plan.staged_block
         lanes = plan.target.lanes(F32)
-        if block < lanes and not (plan.layer.is_lanewise or plan.layer.is_scaled or plan.layer.winograd):
+        if block < lanes and not (plan.layer.is_lanewise or plan.layer.is_scaled):
             # The source has the same few channels side by side, so a row is one run of memory.
             source, count = self._source.at(index), pixels * block
             for is_long, size in ((count >= lanes, lanes), (count < lanes, 1)):
@@ -79,6 +74,4 @@ class Staging:
             values = convert(self._source.load((*index[:3], index[3] + pixel), block), F32)
             if self._scale:
                 values *= convert(self._scale.load((*index[:2], 0, 0), block), F32)
-            if plan.layer.winograd:
-                self._wild.value |= ~(abs(values) < _TAME)
             (row + pixel * block).store(values)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import I32, I64, U64, Pointer, Value
-from jaxops.layers.layer import Shape
+from jaxops.layers.layer import WORD, Shape
 from layouts import Layout
 
 
@@ -57,6 +57,17 @@ class Tensor(NamedTuple):
             strides_of(shape, layout, physical or layout.physical_shape(shape)),
             -(-shape[1] // block) * block,
         )
+
+    def as_words(self) -> Tensor:
+        """8-bit data whose channels lie side by side in fours, with each four as one channel."""
+        batch, channel, rows, columns = self.strides
+        if channel.block > 1:
+            channel = Stride(channel.block // WORD, channel.between_blocks // WORD, 1)
+        batch, rows, columns = (
+            Stride(each.block, each.between_blocks // WORD, each.within_block // WORD)
+            for each in (batch, rows, columns)
+        )
+        return Tensor(self.start.to(I32), (batch, channel, rows, columns), self.channels // WORD)
 
     def at(self, index: Sequence[Index]) -> Pointer:
         pointer = self.start

@@ -11,8 +11,12 @@ from jaxops.kernels.cpu.layers.results import Results
 from jaxops.kernels.cpu.layers.tensor import Stride, Tensor
 from jaxops.kernels.ir.constants import Constants
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import F32, Pointer, Value, minimum, multiply_add
-from jaxops.layers.weights import LANES, winograd_matrices
+from jaxops.kernels.ir.values import BOOL, F32, I32, Pointer, Value, maximum, minimum, multiply_add
+from jaxops.layers.layer import LANES
+from jaxops.layers.weights import winograd_matrices
+
+_SMALL, _OVERFLOWS = 128, 1e30
+_MAX_CONTRAST = 256
 
 
 def _position_strides(plan: Plan) -> tuple[int, int]:
@@ -31,12 +35,14 @@ class Winograd:
     def __init__(self, plan: Plan, constants: Constants, weights: Pointer, memory: Pointer) -> None:
         self._plan, self._constants, self._weights, self._side = plan, constants, weights, plan.layer.winograd
         self._positions = (self._side + 2) ** 2
+        self.is_accurate = memory.code.variable(memory.code.constant(True, BOOL))  # on the staged box
         self._input_stride, self._product_stride = _position_strides(plan)
         self._inputs = memory.to(F32)  # by position, block of channels, tile and lane
         self._products = self._inputs + self._positions * self._input_stride  # by position, tile and channel
         self._channel = Stride(plan.staged_block, plan.winograd_tiles * plan.staged_block, 1)
 
     def transform_inputs(self, staged: Tensor) -> None:
+        self._check_range(staged)
         plan, code, side, block = self._plan, staged.start.code, self._side, self._plan.staged_block
         for channel in code.range(0, plan.layer.shape[1], block):
             for top in code.range(0, plan.box[0], side):
@@ -74,6 +80,29 @@ class Winograd:
                         (side, side, 1),
                         wanted=(minimum(height - row, side), minimum(width - column, side)),
                     )
+
+    def _check_range(self, staged: Tensor) -> None:
+        """The transforms spread a value's rounding error over its tiles, and a NaN or an infinity likewise.
+
+        So the box must hold only small values, or else pixels that are all zero or of similar size.
+        """
+        code, (planes, rows, columns, block) = staged.start.code, self._plan.staged_shape
+
+        def largest(start: Index, stop: Index, step: int) -> Value:
+            # As integers, the magnitudes of floats keep their order, with NaN above infinity.
+            most = code.variable(code.constant(0, I32, block))
+            for offset in code.range(start, stop, step):
+                most.value = maximum(most.value, (staged.start + offset).load(block).view(I32) & 0x7FFFFFFF)
+            return code.call(f"llvm.vector.reduce.smax.v{block}i32", most.value, like=code.constant(0, I32))
+
+        plane = rows * columns * block
+        peak = largest(0, planes * plane, block).view(F32)
+        self.is_accurate.value = peak < _SMALL
+        with code.when((peak >= _SMALL) & (peak < _OVERFLOWS)):
+            self.is_accurate.value = code.constant(True, BOOL)
+            for pixel in code.range(0, plane, block):
+                size = largest(pixel, planes * plane, plane).view(F32)
+                self.is_accurate.value &= size.equals(0) | (size * _MAX_CONTRAST > peak)
 
     def _multiply(self, channel: Index, tiles: Value) -> None:
         plan, code, lanes, block = self._plan, tiles.code, self._plan.lanes, self._plan.staged_block

@@ -1,0 +1,1 @@
+"""`to_int8`: post-training quantization."""

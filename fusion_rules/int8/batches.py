@@ -1,0 +1,102 @@
+"""Reads calibration batches once, checks each, and keeps a few."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layouts import jax_compat
+
+_KEPT_EXAMPLES = 16
+_QUIET_SECONDS = 5.0
+_UPDATE_SECONDS = 0.5
+
+
+class Progress:
+    """One line on standard error, which appears only once the work has lasted a while."""
+
+    def __init__(self) -> None:
+        self._next, self._is_shown = time.monotonic() + _QUIET_SECONDS, False
+
+    def show(self, text: str) -> None:
+        if time.monotonic() >= self._next:
+            print(f"\rto_int8: {text:<40}", end="", file=sys.stderr, flush=True)
+            self._next, self._is_shown = time.monotonic() + _UPDATE_SECONDS, True
+
+    def close(self) -> None:
+        if self._is_shown:
+            print(file=sys.stderr)
+
+
+class Batches:
+    """Yields each batch as a tuple of arguments. `kept` is then a fair sample of them."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        if hasattr(batches, "shape") or isinstance(batches, str | Mapping) or not _is_iterable(batches):
+            raise TypeError(
+                f"batches must be an iterable of batches, got {type(batches).__name__}; "
+                "pass [x] for one batch, or [(x, y)] for a function of two arguments"
+            )
+        self._batches = batches
+        self.kept: list[tuple[Any, ...]] = []
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        rng, capacity = np.random.default_rng(0), 0
+        for number, batch in enumerate(self._batches):
+            arguments = jax.tree.map(_copied, batch if type(batch) is tuple else (batch,))
+            _check(number, arguments, self.kept[0] if self.kept else arguments)
+            if not capacity:
+                lengths = [len(x) for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array) and x.ndim]
+                capacity = -(-_KEPT_EXAMPLES // min(lengths, default=1))
+            if number < capacity:
+                self.kept.append(arguments)
+            elif (slot := rng.integers(number + 1)) < capacity:
+                self.kept[slot] = arguments
+            yield arguments
+        if not self.kept:
+            raise ValueError("batches has no batch 0; pass at least one, and not an iterator that is used up")
+
+
+def _is_iterable(batches: Any) -> bool:
+    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+
+
+def _copied(leaf: Any) -> Any:
+    """Loaders may reuse their buffers."""
+    is_foreign = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
+    return jnp.asarray(np.asarray(leaf).copy()) if is_foreign else leaf
+
+
+def _check(number: int, arguments: tuple[Any, ...], earlier: tuple[Any, ...]) -> None:
+    structure: Any = jax.tree.structure(arguments)
+    if structure != jax.tree.structure(earlier):
+        raise ValueError(
+            f"batch {number} has the structure {structure}, but earlier batches have "
+            f"{jax.tree.structure(earlier)}; give every batch the same arguments"
+        )
+    for (path, x), other in zip(jax.tree.leaves_with_path(arguments), jax.tree.leaves(earlier), strict=True):
+        name = f"batch {number}" + (f" at {jax.tree_util.keystr(path)}" if structure.num_leaves > 1 else "")
+        if isinstance(x, jax_compat.Tracer):
+            raise TypeError(f"{name} is traced; call to_int8 outside jit, vmap and grad")
+        if _form(x) != _form(other):
+            raise ValueError(
+                f"{name} is {_described(x)}, but earlier batches are {_described(other)}; "
+                "only the length of the first axis may differ"
+            )
+        if isinstance(x, jax.Array) and not x.size:
+            raise ValueError(f"{name} is empty, with shape {x.shape}; leave it out")
+        is_real = isinstance(x, float) or (isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact))
+        if is_real and not np.isfinite(np.asarray(x)).all():
+            raise ValueError(f"{name} holds a NaN or an infinity; calibrate on finite data")
+
+
+def _form(x: Any) -> Any:
+    return (x.ndim, x.shape[1:], x.dtype) if isinstance(x, jax.Array) else None
+
+
+def _described(x: Any) -> str:
+    return f"{x.dtype} of shape {x.shape}" if isinstance(x, jax.Array) else repr(x)

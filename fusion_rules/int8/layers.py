@@ -1,0 +1,138 @@
+"""Finds a program's layers with closed-over weights, and rounds those weights."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from fusion_rules.definitions import Rule, Stage, guard, rule
+from fusion_rules.graph import Graph, Node, Value
+from fusion_rules.patterns import Match, pattern
+from fusion_rules.regions.anchors import as_anchor
+from fusion_rules.regions.finding import LAYER_DTYPES
+from fusion_rules.rules.choose_layout import fills_vectors
+from fusion_rules.rules.folding import Link, fold_batch_norm
+from fusion_rules.rules.integer_layers import along, has_int8_kernel, output_axes, sums_fit
+from jaxops.layers.integer_products import INTEGER_PRODUCTS
+
+_LARGEST_WEIGHT = 127
+
+
+@dataclass(eq=False)
+class WeightedLayer:
+    """A convolution, or the last axis of an array times a matrix."""
+
+    node: Node
+
+    @property
+    def data(self) -> Value:
+        return self.node.inputs[0]
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the data."""
+        is_matmul = self.node.name == "dot_general"
+        return self.data.ndim - 1 if is_matmul else self.node.params["dimension_numbers"].lhs_spec[1]
+
+    @property
+    def channels(self) -> int:
+        return self.data.shape[self.channel_axis]
+
+    @cached_property
+    def _weight_order(self) -> tuple[int, ...]:
+        if self.node.name == "dot_general":
+            return output_axes(self.node)[0], 1 - output_axes(self.node)[0]
+        return tuple(self.node.params["dimension_numbers"].rhs_spec)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """Indexed by output channel, input channel and tap, whatever order the model keeps them in."""
+        contents: Any = self.node.inputs[1].constant
+        ordered = np.ascontiguousarray(contents.transpose(self._weight_order), np.float32)
+        return ordered.reshape(*ordered.shape[:2], -1)
+
+    @property
+    def geometry(self) -> tuple[int, ...]:
+        """Spatial axes, output channels, input channels, groups, taps, and the product of the strides."""
+        params, (features, _, taps) = self.node.params, self.weights.shape
+        strides, groups = params.get("window_strides", ()), params.get("feature_group_count", 1)
+        return len(strides), features, self.channels, groups, taps, math.prod(strides)
+
+    @cached_property
+    def why_float(self) -> str | None:
+        """Why the layer cannot run in 8 bits, on any machine."""
+        node, anchor = self.node, as_anchor(self.node)
+        if not np.isfinite(self.weights).all():
+            return "its weights are not all finite"
+        reasons = (each.check(node, anchor) for each in (has_int8_kernel, sums_fit, fills_vectors))
+        return anchor if isinstance(anchor, str) else next(filter(None, reasons), None)
+
+    def rounded(self, input_means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights on int8's grid, and the bias that undoes the mean effect of their rounding."""
+        peaks = abs(self.weights).max(axis=(1, 2), keepdims=True)
+        scale = np.maximum(peaks / _LARGEST_WEIGHT, np.float32(1e-30))
+        rounded = np.rint(self.weights / scale) * scale
+        means = input_means.reshape(-1, self.weights.shape[1], 1)  # of each group
+        errors = (self.weights - rounded).sum(axis=2).reshape(len(means), -1, means.shape[1])
+        bias = along((errors @ means).astype(np.float32), output_axes(self.node)[1], self.node.output.ndim)
+        return self.in_own_order(rounded), bias
+
+    def in_own_order(self, weights: np.ndarray) -> np.ndarray:
+        shape = [self.node.inputs[1].shape[axis] for axis in self._weight_order]
+        return weights.reshape(shape).transpose(np.argsort(self._weight_order))
+
+    def applied(self, x: jax.Array, weights: Any, bias: Any) -> jax.Array:
+        """With these float32 data and weights."""
+        result = self.node.rebind(x, weights, preferred_element_type=np.dtype(np.float32)) + bias
+        return result.astype(self.node.output.dtype)
+
+
+def why_not_weighted(node: Node) -> str | None:
+    """Which products count as layers is part of the stored format, so it depends on no kernel."""
+    data, weights = node.inputs
+    if not weights.is_constant or data.is_constant:
+        return "it does not multiply data by closed-over weights"
+    if not {data.dtype, weights.dtype, node.output.dtype}.issubset(LAYER_DTYPES) or not weights.size:
+        return "it is not on float32, float16 or bfloat16 numbers"
+    if node.name == "dot_general":
+        (summed, _), (batch, _) = node.params["dimension_numbers"]
+        if batch or tuple(summed) != (data.ndim - 1,) or weights.ndim != 2:
+            return "it is not the last axis of an array times a matrix"
+    return None
+
+
+def weighted_layers(graph: Graph) -> list[WeightedLayer]:
+    products = (node for node in graph.live_nodes() if node.name in INTEGER_PRODUCTS)
+    return [WeightedLayer(node) for node in products if not why_not_weighted(node)]
+
+
+@guard
+def constant_scales(links: list[Link]) -> str | None:
+    if all(link.affine.operand.source.is_constant for link in links if link.affine.scales):
+        return None
+    return "a scale arrives at run time, and int8 weights must be constant"
+
+
+@pattern("dot_general")
+def _matrix_first(node: Node) -> Iterator[Match]:
+    (matrix, x), ((summed, _), (batch, _)) = node.inputs, node.params["dimension_numbers"]
+    if matrix.is_constant and not x.is_constant and matrix.ndim == 2 and len(summed) == 1 and not batch:
+        yield Match([node], {"node": node, "matrix": matrix, "x": x})
+
+
+@rule("swap-matmul", _matrix_first, keeps_derivatives=True)
+def _swap_matmul(node: Node, matrix: jax.Array, x: jax.Array) -> jax.Array:
+    """the weights become the second operand, as int8 kernels take them"""
+    summed, batch = node.params["dimension_numbers"]
+    return jax.numpy.moveaxis(node.rebind(x, matrix, dimension_numbers=(summed[::-1], batch)), -1, 0)
+
+
+def simplifications(rules: Sequence[Rule]) -> list[Rule]:
+    """The rules that run before layers are measured or rounded. They leave constant weights constant."""
+    guarded = replace(fold_batch_norm, guards=(*fold_batch_norm.guards, constant_scales))
+    early = [guarded if each is fold_batch_norm else each for each in rules if each.stage <= Stage.SIMPLIFY]
+    return [_swap_matmul, *early]

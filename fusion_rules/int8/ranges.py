@@ -1,0 +1,81 @@
+"""Collects a tensor's statistics in constant memory, and picks the range that its 256 levels span."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_SAMPLES = 1 << 15  # per batch
+_KEPT_BITS = 15  # of a float32: its sign, its exponent, and 64 bins between powers of two
+_LEVELS = 256
+
+
+def summary(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Evenly spread samples, and the least and greatest value of each entry of the first axis."""
+    step = max(x.size // _SAMPLES, 1)
+    while math.gcd(step, x.size) > 1:  # so that every channel and position gets its turn
+        step += 1
+    rows = x.astype(np.float32).reshape(len(x) if x.ndim > 1 else 1, -1)
+    return rows.reshape(-1)[::step], jnp.stack([rows.min(axis=1), rows.max(axis=1)])
+
+
+class Histogram:
+    """Its bins are the leading bits of a float, so it needs no range in advance."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(1 << _KEPT_BITS, np.float32)
+
+    def add(self, values: np.ndarray, weight: float = 1.0) -> None:
+        bins = np.ascontiguousarray(values[values != 0], np.float32).view(np.uint32) >> (32 - _KEPT_BITS)
+        self._counts += weight * np.bincount(bins, minlength=len(self._counts))
+
+    def contents(self) -> tuple[np.ndarray, np.ndarray]:
+        """The middle and the count of each bin in use. Zeros are left out, as every range holds them."""
+        bins = np.flatnonzero(self._counts).astype(np.uint32)
+        middles = ((2 * bins + 1) << (31 - _KEPT_BITS)).view(np.float32)
+        return middles.astype(float), self._counts[bins].astype(float)
+
+    def magnitude(self, quantile: float) -> float:
+        values, counts = self.contents()
+        return (
+            float(np.quantile(abs(values), quantile, weights=counts, method="inverted_cdf"))
+            if counts.size
+            else 0
+        )
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self._values, self._peaks = Histogram(), Histogram()
+        self._low = self._high = 0.0
+
+    def add(self, samples: np.ndarray, extremes: np.ndarray, size: int) -> None:
+        self._values.add(samples, size / len(samples))
+        self._values.add(extremes)  # which the samples would nearly always miss
+        self._peaks.add(abs(extremes).max(axis=0))
+        self._low, self._high = min(self._low, float(extremes.min())), max(self._high, float(extremes.max()))
+
+    def best_range(self) -> tuple[float, float]:
+        """With the least squared error, once values far beyond all others have been pulled in."""
+        limit = min(4 * self._values.magnitude(0.9999), 3 * self._peaks.magnitude(0.75))
+        values, counts = self._values.contents()
+        values, ends = values.clip(-limit, limit), np.clip([self._low, self._high], -limit, limit)
+        if ends[1] - ends[0] < 1e-20:
+            return 0.0, 1.0
+
+        def error(low: float, high: float) -> float:
+            clipping = (values - values.clip(low, high)) ** 2
+            return counts @ (clipping + ((high - low) / (_LEVELS - 1)) ** 2 / 12)
+
+        fractions, (low, high) = 2 ** -np.linspace(0, 3, 25), ends
+        for _ in range(2):
+            high = min(ends[1] * fractions, key=lambda high, low=low: error(low, high))  # type: ignore[misc]
+            low = min(ends[0] * fractions, key=lambda low, high=high: error(low, high))  # type: ignore[misc]
+        return low, high
+
+
+def grid(low: float, high: float) -> tuple[float, int]:
+    """The scale and zero point of uint8 for a range that holds 0."""
+    scale = (float(high) - float(low)) / (_LEVELS - 1)
+    return float(np.float32(scale)), round(-float(low) / scale)

@@ -1,0 +1,98 @@
+"""A calibration as users store it: a flat dict of arrays. Every version must stay readable."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusion_rules.int8.layers import WeightedLayer
+from fusion_rules.sources import mention
+
+VERSION = 1
+# Far above what another processor's rounding changes, and below what rounding to int8 does
+_WEIGHT_TOLERANCE = 1e-3
+
+
+class Calibration(NamedTuple):
+    """Each array but the last has one row per layer, in program order."""
+
+    geometry: np.ndarray  # as `WeightedLayer.geometry`
+    weight_checks: np.ndarray  # as `weight_checks`
+    input_ranges: np.ndarray
+    errors: np.ndarray  # or -1 for a layer that was not tried
+    is_int8: np.ndarray
+    input_means: np.ndarray  # of each layer's input channels, end to end
+
+    def as_pytree(self) -> dict[str, np.ndarray]:
+        return {"version": np.array(VERSION, np.int32)} | {k: v.copy() for k, v in self._asdict().items()}
+
+    @classmethod
+    def from_pytree(cls, tree: Any) -> "Calibration":
+        remedy = "pass the `calibration` of a function from to_int8, as you saved it"
+        if not isinstance(tree, Mapping) or "version" not in tree:
+            raise TypeError(
+                f"calibration must be a dict of arrays with a version, got {type(tree).__name__}; {remedy}"
+            )
+        if (version := np.ravel(tree["version"]).tolist()) != [VERSION]:
+            raise ValueError(
+                f"calibration has version {', '.join(map(str, version))}, and this release reads version "
+                f"{VERSION}; upgrade jaxops, or calibrate again"
+            )
+        if missing := [name for name in cls._fields if name not in tree]:
+            raise ValueError(f"calibration lacks {missing[0]!r}; {remedy}")
+        dtypes = np.int32, np.float32, np.float32, np.float32, bool, np.float32
+        found = cls(*(np.array(tree[name], dtype) for name, dtype in zip(cls._fields, dtypes, strict=True)))
+        count = found.geometry.size // 6
+        channels = int(found.geometry[:, 2].sum()) if found.geometry.shape == (count, 6) else 0
+        shapes = (count, 6), (count, 2), (count, 2), (count,), (count,), (channels,)
+        for name, array, shape in zip(cls._fields, found, shapes, strict=True):
+            if array.shape != shape or not np.isfinite(array).all():
+                raise ValueError(f"calibration[{name!r}] must be finite and of shape {shape}; {remedy}")
+        low, high = found.input_ranges.T
+        if (wrong := np.flatnonzero((low > 0) | (high < 0) | (low == high))).size:
+            raise ValueError(f"calibration['input_ranges'][{wrong[0]}] must hold 0 and more; {remedy}")
+        return found
+
+    def means_of(self, number: int) -> np.ndarray:
+        start = self.geometry[:number, 2].sum()
+        return self.input_means[start : start + self.geometry[number, 2]]
+
+    def require_match(self, layers: Sequence[WeightedLayer]) -> None:
+        if difference := self._first_difference(layers):
+            raise ValueError(f"the calibration is from another model: {difference}; calibrate this one")
+
+    def _first_difference(self, layers: Sequence[WeightedLayer]) -> str | None:
+        for number, (layer, geometry, checks) in enumerate(zip(layers, *self[:2], strict=False)):
+            name = f"layer {number}, the {mention(layer.node)},"
+            if layer.geometry != tuple(geometry):
+                return f"{name} is a {describe(layer.geometry)}, but was a {describe(geometry)}"
+            if abs(weight_checks(layer) - checks).max() > _WEIGHT_TOLERANCE * checks[0]:
+                return f"{name} has other weights"
+        if len(layers) != len(self.geometry):
+            return (
+                f"it has {len(self.geometry)} layers with closed-over weights, and the function {len(layers)}"
+            )
+        return None
+
+
+def weight_checks(layer: WeightedLayer) -> np.ndarray:
+    """The norm of the weights, and a sum of like size that depends on their order. Both tolerate rounding."""
+    weights = np.nan_to_num(layer.weights.reshape(len(layer.weights), -1), posinf=0, neginf=0).astype(float)
+    rows, columns = (np.cos(np.arange(length, dtype=float) ** 2) for length in weights.shape)
+    return np.array([np.linalg.norm(weights), 2 * rows @ weights @ columns], np.float32)
+
+
+def describe(geometry: Any) -> str:
+    axes, features, channels, groups, taps, stride = map(int, geometry)
+    if not axes:
+        return f"matmul {channels} to {features}"
+
+    def side(count: int, otherwise: str) -> str:
+        length = round(count ** (1 / axes))
+        return "x".join([str(length)] * axes) if length**axes == count else otherwise
+
+    kind = (
+        "convolution" if groups == 1 else "depthwise" if groups == channels else f"{groups}-group convolution"
+    )
+    strided = f", stride {side(stride, f'{stride} in all')}" * (stride > 1)
+    return f"{side(taps, f'{taps}-tap')} {kind} {channels} to {features}{strided}"

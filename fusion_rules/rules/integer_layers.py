@@ -1,0 +1,199 @@
+"""Turns a convolution or matmul of 8-bit numbers, dequantized or widened, into one with exact int32 sums."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fusion_rules import views
+from fusion_rules.definitions import Stage, guard, rule
+from fusion_rules.graph import Node, Value
+from fusion_rules.patterns import Match, pattern
+from fusion_rules.regions.anchors import Anchor, as_anchor
+from fusion_rules.rules import move_guards
+from fusion_rules.rules.choose_layout import fills_vectors, has_cpu_kernels, repays_a_kernel, why_no_layer
+from fusion_rules.rules.dequantization import Dequantization, as_dequantization
+from fusion_rules.sources import label_of, mention
+from jaxops.layers.integer_products import INTEGER_PRODUCTS
+from jaxops.layers.layer import WORD
+
+_MAX_TERMS = 2**31 // (255 * 128)
+_ROUNDING = 1e-6  # relative to the largest weight, from a few multiplications in float32
+_PROBED_WEIGHTS = 16
+
+
+class Weights(NamedTuple):
+    integers: Any
+    scale: np.ndarray  # for each output channel, or for all
+
+
+def output_axes(node: Node) -> tuple[int, int]:
+    """The axis of the output channels in the weights and in the result."""
+    numbers = node.params["dimension_numbers"]
+    if node.name == "conv_general_dilated":
+        return numbers.rhs_spec[0], numbers.out_spec[1]
+    return 1 - numbers[0][1][0], node.output.ndim - 1
+
+
+def along(values: Any, axis: int, rank: int) -> Any:
+    return values.reshape([-1 if each == axis else 1 for each in range(rank)])
+
+
+def integer_product(node: Node, x: jax.Array, weights: Any, zero_point: int) -> jax.Array:
+    params = {**node.params, "precision": None, "preferred_element_type": np.dtype(np.int32)}
+    return INTEGER_PRODUCTS[node.name].bind(x, weights, zero_point=zero_point, **params)
+
+
+@guard
+def has_int8_kernel(node: Node, anchor: Anchor | str) -> str | None:
+    if reason := why_no_layer(node, anchor):
+        return reason
+    assert isinstance(anchor, Anchor)
+    layer = anchor.layer
+    if layer.groups > 1 and not layer.is_lanewise and layer.shape[1] % (WORD * layer.groups):
+        return f"the groups of {mention(node)} do not have a multiple of {WORD} input channels"
+    return None
+
+
+@guard
+def sums_fit(node: Node, anchor: Anchor) -> str | None:
+    return f"the sums of {mention(node)} could overflow int32" if anchor.layer.terms > _MAX_TERMS else None
+
+
+@pattern(*INTEGER_PRODUCTS)
+def _of_dequantized(node: Node) -> Iterator[Match]:
+    found = as_dequantization(node.inputs[0])
+    if found and found.mask is None and found.integer_dtype.itemsize == 1:
+        anchor = as_anchor(node)
+        captures = {"node": node, "anchor": anchor, "dequantization": found, "constants": found.constants}
+        weights = _as_weights(node.inputs[1], output_axes(node)[0]) if isinstance(anchor, Anchor) else None
+        yield Match([*found.nodes, node], captures | {"weights": weights})
+
+
+def _as_weights(value: Value, axis: int) -> Weights | None:
+    if (contents := value.constant) is not None:
+        return _on_a_grid(contents, axis)
+    found = as_dequantization(value)
+    if not found or found.is_fake or found.integer_dtype != np.int8 or found.has_zero_point:
+        return None
+    if found.scale is None or found.mask is not None or set(views.long_axes(found.scale.shape)) - {axis}:
+        return None
+    return Weights(found.source, found.scale.reshape(-1))
+
+
+def _on_a_grid(weights: np.ndarray, axis: int) -> Weights | None:
+    """Reads int8 steps off the values, so it does not matter how they were dequantized, moved or scaled."""
+    moved = np.moveaxis(weights, axis, 0)
+    if not weights.size or not np.isfinite(weights).all():
+        return None
+    rows = moved.reshape(len(moved), -1).astype(np.float32, copy=False)
+    # The sign gives the largest weight the side of int8 that reaches 128.
+    lows, highs = rows.min(axis=1), rows.max(axis=1)
+    peaks = np.where(highs > -lows, -highs, -lows)
+    scale, integers, pending = np.ones_like(peaks), np.zeros(rows.shape, np.int8), np.flatnonzero(peaks)
+    for largest in (127, 128, *range(126, 0, -1)):
+        chosen = pending
+        for columns in (_PROBED_WEIGHTS, None):
+            steps = rows[chosen, :columns] / (peaks[chosen, None] / np.float32(largest))
+            whole = np.rint(steps)
+            fits = (abs(steps - whole).max(axis=1) < _ROUNDING * largest) & (whole.max(axis=1) < 128)
+            chosen = chosen[fits]
+        scale[chosen], integers[chosen] = peaks[chosen] / largest, whole[fits]
+        if not (pending := np.setdiff1d(pending, chosen)).size:
+            return Weights(np.moveaxis(integers.reshape(moved.shape), 0, axis), scale)
+    return None
+
+
+@guard
+def one_whole_zero_point(dequantization: Dequantization) -> str | None:
+    if any(each.size > 1 for each in dequantization.constants):
+        return "the data's scale or zero point varies, so it cannot be taken out of the sums"
+    zero_point, limits = dequantization.zero_point.item(), np.iinfo(dequantization.integer_dtype)
+    if zero_point != round(zero_point) or not limits.min <= zero_point <= limits.max:
+        return f"the data's zero point is {zero_point:g}, which {limits.dtype} cannot hold"
+    return None
+
+
+@guard
+def int8_weights(node: Node, weights: Weights | None) -> str | None:
+    if weights is None:
+        return f"the weights of {mention(node)} are not int8 steps of one constant scale per output channel"
+    return (
+        "the sums are float64, and kernels scale them in float32" if node.output.dtype.itemsize > 4 else None
+    )
+
+
+@rule(
+    "move-dequantize",
+    _of_dequantized,
+    requires=[
+        move_guards.constant_parameters,
+        has_cpu_kernels,
+        has_int8_kernel,
+        int8_weights,
+        one_whole_zero_point,
+        sums_fit,
+        repays_a_kernel,
+        fills_vectors,
+    ],
+    describe=lambda node, dequantization: (
+        f"{label_of(node)} runs on the {dequantization.integer_dtype} values "
+        f"of {mention(dequantization.nodes[-1])} and int8 weights"
+    ),
+    stage=Stage.QUANTIZE,
+    duplicates=True,
+)
+def past_product(node: Node, dequantization: Dequantization, weights: Weights) -> jax.Array:
+    scale, zero_point = (each.item() for each in dequantization.constants)
+    sums = integer_product(node, dequantization.integers(), weights.integers, int(zero_point))
+    factors = along((weights.scale * scale).astype(np.float32), output_axes(node)[1], sums.ndim)
+    return (sums.astype(np.float32) * factors).astype(node.output.dtype)
+
+
+def _before_widening(value: Value) -> tuple[Value, int] | None:
+    """The 8-bit array and the zero point of `q`, `q.astype(wider)` or `q.astype(wider) - zero_point`."""
+    value, zero_point = views.before_retyping(value), 0
+    if (node := value.producer) and node.name == "sub" and value.dtype in (np.int16, np.int32):
+        value, zero_point = node.inputs[0], views.uniform_value(node.inputs[1])
+        if value.shape != node.output.shape:
+            return None
+    if (
+        (node := value.producer)
+        and node.name == "convert_element_type"
+        and value.dtype in (np.int16, np.int32)
+    ):
+        value = node.inputs[0]
+    if value.dtype not in (np.int8, np.uint8) or zero_point is None:
+        return None
+    return (
+        (value, zero_point) if np.iinfo(value.dtype).min <= zero_point <= np.iinfo(value.dtype).max else None
+    )
+
+
+@pattern(*INTEGER_PRODUCTS)
+def _of_integers(node: Node) -> Iterator[Match]:
+    data, weights = _before_widening(node.inputs[0]), node.inputs[1]
+    if not data or node.output.dtype != np.int32 or weights.dtype.kind not in "iu":
+        return
+    integers: Any
+    if (contents := weights.constant) is not None:
+        integers = contents.astype(np.int8)
+        fits = np.array_equal(integers, contents)
+    else:
+        integers, offset = _before_widening(weights) or (weights, 0)
+        fits = integers.dtype == np.int8 and not offset
+    if fits:
+        captures = {"x": data[0], "zero_point": data[1], "weights": integers}
+        yield Match([node], {"node": node, "anchor": as_anchor(node), **captures})
+
+
+narrow_integers = rule(
+    "narrow-integers",
+    _of_integers,
+    requires=[has_cpu_kernels, has_int8_kernel, repays_a_kernel],
+    describe=lambda node, x: f"{label_of(node)} multiplies {x.dtype} by int8, with exact int32 sums",
+    stage=Stage.QUANTIZE,
+)(integer_product)
+
+RULES = (past_product, narrow_integers)

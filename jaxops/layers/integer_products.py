@@ -1,0 +1,44 @@
+"""Convolution and matmul of `x - zero_point` with int8 weights, where `x` has 8 bits and the sums are int32.
+
+lax cannot say this in one equation: its convolution takes one dtype, and pads with the integer 0.
+The pass makes these equations, and then gives them kernels. Their parameters are those of lax's own.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from jaxops.derivatives import jvp_of, transpose_of
+from layouts import jax_compat
+
+
+def _define(name: str, original: Primitive) -> Primitive:
+    def definition(x: jax.Array, weights: jax.Array, *, zero_point: int, **params: Any) -> jax.Array:
+        # Inside shard_map, the weights may be the same on all devices where the data is not.
+        missing = jax.typeof(x).manual_axis_type.varying - jax.typeof(weights).manual_axis_type.varying
+        weights = lax.pcast(weights, tuple(missing), to="varying") if missing else weights
+        return original.bind(x.astype(np.int32) - zero_point, weights.astype(np.int32), **params)
+
+    def bound(params: dict[str, Any]) -> Any:
+        return functools.partial(definition, **params)
+
+    return jax_compat.define_primitive(
+        name,
+        abstract_eval=lambda *operands, **params: jax.make_jaxpr(bound(params))(*operands).out_avals[0],
+        impl=definition,
+        lowering=lambda ctx, *operands, **params: jax_compat.lower_function(ctx, bound(params), *operands),
+        batch=lambda operands, axes, **params: (jax.vmap(bound(params), tuple(axes))(*operands), 0),
+        jvp=lambda primals, tangents, **params: jvp_of(bound(params), primals, tangents),
+        transpose=lambda cotangent, *operands, **params: transpose_of(bound(params), cotangent, operands),
+    )
+
+
+# By the name of the lax primitive that each stands for
+INTEGER_PRODUCTS = {
+    "conv_general_dilated": _define("integer_convolution", lax.conv_general_dilated_p),
+    "dot_general": _define("integer_matmul", lax.dot_general_p),
+}
