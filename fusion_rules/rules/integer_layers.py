@@ -196,4 +196,27 @@ narrow_integers = rule(
     stage=Stage.QUANTIZE,
 )(integer_product)
 
-RULES = (past_product, narrow_integers)
+
+@pattern("conv_general_dilated")
+def _of_integers_on_gpu(node: Node) -> Iterator[Match]:
+    """Those that cuDNN cannot take. It gives no int32 results, and wants channels in fours in each group."""
+    if node.graph.root.target.platform != "gpu":
+        return
+    groups, (features, channels, *_) = (
+        node.params["feature_group_count"],
+        node.params["dimension_numbers"].rhs_spec,
+    )
+    shape = node.inputs[1].shape
+    is_ragged = groups > 1 and (shape[features] % (WORD * groups) != 0 or shape[channels] % WORD != 0)
+    if node.output.is_output or is_ragged:
+        yield from _of_integers.find(node)
+
+
+exact_on_gpu = rule(
+    "narrow-integers",
+    _of_integers_on_gpu,
+    describe=lambda node: f"{label_of(node)} sums exactly in float64, as cuDNN has no integer form of it",
+    stage=Stage.QUANTIZE,
+)(integer_product)
+
+RULES = (past_product, exact_on_gpu, narrow_integers)

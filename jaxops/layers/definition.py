@@ -1,5 +1,6 @@
 """The meaning of a layer, in plain JAX. It runs where no kernel applies, such as in an exported program."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.casting import saturating_cast
+from jaxops.layers.integer_products import in_float64
 from jaxops.layers.layer import Layer, Shape
 from jaxops.layers.weights import unpack_weights
 from layouts import Layout
@@ -40,7 +42,7 @@ def operand_shape(shape: Shape, layout: Layout) -> tuple[int, ...]:
     return tuple(1 if shape[each.axis] == 1 else length for each, length in physical)
 
 
-def compute(layer: Layer, *arguments: jax.Array) -> jax.Array:
+def compute(layer: Layer, *arguments: jax.Array, on_gpu: bool = False) -> jax.Array:
     inputs, dtype = Inputs.of(layer, arguments), layer.post_ops.input_dtypes[0]
     x = to_logical(inputs.data, layer.source, layer.shape)
     if layer.is_scaled:
@@ -52,16 +54,16 @@ def compute(layer: Layer, *arguments: jax.Array) -> jax.Array:
         weights = unpack_weights(layer, inputs.weights[0])
         if layer.is_integer:
             x, weights = x.astype(dtype) - layer.zero_point, weights.astype(dtype)
-        result = lax.conv_general_dilated(
-            x,
-            weights,
-            strides,
-            padding,
+        convolve = functools.partial(
+            lax.conv_general_dilated,
+            window_strides=strides,
+            padding=padding,
             rhs_dilation=dilations,
             dimension_numbers=("NCHW", layer.weights_order, "NCHW"),
             feature_group_count=layer.groups,
             preferred_element_type=dtype,
         )
+        result = in_float64(convolve, x, weights) if on_gpu and layer.is_integer else convolve(x, weights)
     else:
         result = lax.reduce_window(
             x,

@@ -5,6 +5,7 @@ The pass makes these equations, and then gives them kernels. Their parameters ar
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,25 +17,42 @@ from jaxops.derivatives import jvp_of, transpose_of
 from layouts import jax_compat
 
 
+def in_float64(convolve: Callable[..., jax.Array], x: jax.Array, weights: jax.Array) -> jax.Array:
+    """A convolution of integers for GPUs, where XLA has none with int32 sums. float64 holds them exactly."""
+    with jax.enable_x64(True):
+        wide = np.dtype(np.float64)
+        sums = convolve(x.astype(wide), weights.astype(wide), preferred_element_type=wide)
+        return lax.round(sums).astype(np.int64).astype(np.int32)
+
+
 def _define(name: str, original: Primitive) -> Primitive:
-    def definition(x: jax.Array, weights: jax.Array, *, zero_point: int, **params: Any) -> jax.Array:
+    def definition(
+        x: jax.Array, weights: jax.Array, *, zero_point: int, on_gpu: bool = False, **params: Any
+    ) -> jax.Array:
         # Inside shard_map, the weights may be the same on all devices where the data is not.
         missing = jax.typeof(x).manual_axis_type.varying - jax.typeof(weights).manual_axis_type.varying
         weights = lax.pcast(weights, tuple(missing), to="varying") if missing else weights
-        return original.bind(x.astype(np.int32) - zero_point, weights.astype(np.int32), **params)
+        product, x = functools.partial(original.bind, **params), x.astype(np.int32) - zero_point
+        return in_float64(product, x, weights) if on_gpu else product(x, weights.astype(np.int32))
 
     def bound(params: dict[str, Any]) -> Any:
         return functools.partial(definition, **params)
 
-    return jax_compat.define_primitive(
+    def lower(ctx: jax_compat.LoweringContext, *operands: Any, **params: Any) -> Any:
+        return jax_compat.lower_function(ctx, bound(params), *operands)
+
+    primitive = jax_compat.define_primitive(
         name,
         abstract_eval=lambda *operands, **params: jax.make_jaxpr(bound(params))(*operands).out_avals[0],
         impl=definition,
-        lowering=lambda ctx, *operands, **params: jax_compat.lower_function(ctx, bound(params), *operands),
+        lowering=lower,
         batch=lambda operands, axes, **params: (jax.vmap(bound(params), tuple(axes))(*operands), 0),
         jvp=lambda primals, tangents, **params: jvp_of(bound(params), primals, tangents),
         transpose=lambda cotangent, *operands, **params: transpose_of(bound(params), cotangent, operands),
     )
+    if original is lax.conv_general_dilated_p:
+        jax_compat.register_lowering(primitive, functools.partial(lower, on_gpu=True), "cuda")
+    return primitive
 
 
 # By the name of the lax primitive that each stands for

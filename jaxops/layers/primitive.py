@@ -44,6 +44,10 @@ def _lower(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
     return jax_compat.lower_function(ctx, _definition(layer), *arguments)
 
 
+def _lower_on_gpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
+    return jax_compat.lower_function(ctx, functools.partial(compute, layer, on_gpu=True), *arguments)
+
+
 def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
     target, result = host_target(), ctx.avals_out[0]
     if (reason := platforms.why_not_here(ctx) or platforms.why_unavailable("cpu")) or target is None:
@@ -91,3 +95,4 @@ layer_p = jax_compat.define_primitive(
     transpose=lambda cotangent, *arguments, layer: transpose_of(_definition(layer), cotangent, arguments),
 )
 jax_compat.register_lowering(layer_p, _lower_on_cpu, "cpu")
+jax_compat.register_lowering(layer_p, _lower_on_gpu, "cuda")

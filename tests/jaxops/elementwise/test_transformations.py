@@ -127,6 +127,7 @@ def on_blocks(function):
 
 def test_backward_passes_on_blocks_equal_plain_ones(rng, backend):
     a, b, cotangent = rng.uniform(0.5, 2, (3, 2, 20, 24, 24)).astype(np.float32)
+    cotangent = cotangent.astype(np.float16).astype(np.float32)  # on a GPU, XLA may skip this rounding
     functions = [getattr(jaxops, name) for name in FLOAT_OPS]
     functions += [lambda a, b, case=case: jaxops.activation(a, *case) for case in CASES]
     functions += [

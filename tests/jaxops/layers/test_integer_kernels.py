@@ -157,10 +157,11 @@ def test_few_channels_in_plain_layouts(source, channels):
     check(layer, lambda *arguments: apply_layer(layer, *arguments))
 
 
+@pytest.mark.parametrize("on_gpu", [False, True] if jax.default_backend() == "cpu" else [True])
 @settings(max_examples=12)
 @given(layers(["dense", "grouped", "depthwise", "max"]))
-def test_the_definition(layer):
-    check(layer, lambda *arguments: jax.jit(compute, static_argnums=0)(layer, *arguments))
+def test_the_definition(on_gpu, layer):
+    check(layer, jax.jit(lambda *arguments: compute(layer, *arguments, on_gpu=on_gpu)))
 
 
 @pytest.mark.parametrize("groups", [1, 32])

@@ -170,3 +170,22 @@ def test_a_grouped_convolution_of_quantized_data_stays_in_float_and_is_right(rng
 
     expected = np.einsum("gc,goc->go", x.reshape(2, 2).astype(int), weights.reshape(2, 2, 2)) / 4
     np.testing.assert_array_equal(jax.jit(optimize(layer))(x).reshape(2, 2), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "groups"), [((1, 4, 1, 1), (4, 2, 1, 1), 2), ((1, 128, 8, 8), (8, 128, 3, 3), 1)]
+)
+def test_optimize_gives_grouped_and_wide_int8_sums_exactly(rng, shape, filters, groups):
+    x, weights = (rng.integers(120, 128, each, np.int8) for each in (shape, filters))
+
+    def layer(x, weights):
+        options = {"feature_group_count": groups, "preferred_element_type": np.int32}
+        return jax.lax.conv_general_dilated(x, weights, (1, 1), "VALID", **options)
+
+    windows = np.lib.stride_tricks.sliding_window_view(x[0].astype(int), filters[2:], (1, 2))
+    pairs = zip(np.split(windows, groups), np.split(weights, groups), strict=True)
+    expected = np.concatenate([np.einsum("cyxij,ocij->oyx", *pair) for pair in pairs])
+    np.testing.assert_array_equal(jax.jit(optimize(layer))(x, weights)[0], expected)
+    as_floats = jax.jit(optimize(lambda x, weights: layer(x, weights).astype(np.float32)))
+    np.testing.assert_allclose(as_floats(x, weights)[0], expected, rtol=1e-6)
+    assert ("f64" in as_floats.lower(x, weights).as_text()) == (groups > 1)
