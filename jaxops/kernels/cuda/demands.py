@@ -10,6 +10,7 @@ from jaxops.kernels.cuda.memory import WORD_BYTES
 from jaxops.kernels.cuda.plan import Box, Plan, Stage, ceil_div
 
 _LINE_BYTES = 128
+_SMALL_TILE_BYTES = 16 * 1024
 _SCATTERED_BANK_TURNS = 2.7  # of a warp whose words fall in banks at random
 
 
@@ -73,6 +74,8 @@ class Bytes(NamedTuple):
     overlap: float  # also read by a neighbour
     reread: float  # read again for another output
     written: float
+    bulk: float  # large tiles scatter the accesses of the blocks that run together
+    blocks: float
     pieces_read: float
     pieces_written: float
     partial_sectors: float
@@ -93,11 +96,15 @@ def moved_bytes(plan: Plan) -> Bytes:
             loaded *= _new_inputs(plan, axis) if is_read_once else plan.taps(axis)
         needed *= min(tile[axis] * _step(plan, axis), read[axis])
     source, partial = plan.dtypes[0].itemsize, _partial_sectors(plan)
+    written = math.prod(tile) * plan.dtypes[-1].itemsize
+    moved = needed * source + written
     return Bytes(
         needed=needed * source,
         overlap=(math.prod(read) - needed) * source,
         reread=max(0, loaded - math.prod(read)) * source,
-        written=math.prod(tile) * plan.dtypes[-1].itemsize,
+        written=written,
+        bulk=moved * math.log2(1 + moved / _SMALL_TILE_BYTES),
+        blocks=1,
         pieces_read=_pieces(tuple(read), plan.input_shape),
         pieces_written=_pieces(tile, plan.output_shape),
         partial_sectors=partial,
