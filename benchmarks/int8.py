@@ -1,12 +1,15 @@
 """Whole networks under `to_int8`, beside our float32 and OpenVINO with NNCF, on the same photographs."""
 
+import contextlib
 import functools
 import logging
+import sys
 import time
 
 import jax
 import nncf
 import numpy as np
+from openvino._offline_transformations import apply_moc_transformations
 from PIL import Image
 from skimage import data
 
@@ -47,7 +50,11 @@ def centred_cosine(actual, expected):
 
 def with_nncf(name, weights, photos):
     dataset = nncf.Dataset(list(channels_first(photos)[:, None]))
-    return nncf.quantize(openvino_model(name, weights, (1, 3, 224, 224)), dataset, subset_size=len(photos))
+    model = openvino_model(name, weights, (1, 3, 224, 224))
+    # As OpenVINO's converter does. It folds batch norms, without which NNCF corrects no biases.
+    apply_moc_transformations(model, cf=True)
+    with contextlib.redirect_stdout(sys.stderr):  # its progress bars
+        return nncf.quantize(model, dataset, subset_size=len(photos))
 
 
 def main(names=tuple(models.NETWORKS)):
