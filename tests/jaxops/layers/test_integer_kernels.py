@@ -9,6 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from jaxops.casting import saturating_cast
 from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels import compiler
 from jaxops.kernels.cpu.layers.kernel import as_one_row, layer_kernel, write_kernel
@@ -148,6 +149,26 @@ def test_any_geometry(target, kinds, data):
 def test_wide_sums_of_extreme_values_neither_saturate_nor_round(target, dtype):
     layer = make_layer("convolution", (1, 256, 8, 8), 8, SAME_3X3, dtype)
     check(layer, guarded(layer, layer_kernel(layer, target)), extreme=True)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_requantizing_rounds_to_even_saturates_and_zeroes_nan(target, dtype):
+    def requantize(sums, gain):
+        return saturating_cast(sums.astype(np.float32) * gain + np.float32(3), np.dtype(dtype))
+
+    layer = replace(
+        make_layer("convolution", (1, 1, 1, 256), 8, (Slide(), Slide()), "int8"),
+        post_ops=PostOps.from_function(requantize, np.dtype("int32"), np.dtype("float32")),
+        operand_shapes=((1, 8, 1, 1),),
+    )
+    x, gains = np.arange(-128, 128, dtype=np.int8), np.float32([0.5, 0.25, -1.5, 3, 1e30, np.inf, np.nan, 0])
+    weights, limits = pack_weights(layer, np.ones((8, 1, 1, 1), np.int8)), np.iinfo(dtype)
+    with np.errstate(invalid="ignore"):
+        expected = np.nan_to_num(np.rint(x[:, None] * gains.astype(float) + 3)).clip(limits.min, limits.max)
+    np.testing.assert_array_equal(
+        guarded(layer, layer_kernel(layer, target))(x, *weights, gains)[0, 0], expected
+    )
 
 
 @pytest.mark.parametrize("source", ["byxf", "bfyx"])

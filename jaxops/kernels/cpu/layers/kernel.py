@@ -23,6 +23,8 @@ from jaxops.layers.layer import Layer, Shape, Slide
 from layouts import Layout
 
 _CYCLES_PER_BYTE = 0.04
+# int8 layers are short and follow each other, so threads are awake, and less work is worth sharing.
+_INTEGER_SHARING = 3
 
 
 @functools.lru_cache(maxsize=128)
@@ -56,6 +58,7 @@ def write_kernel(plan: Plan) -> Kernel:
         plan.cycles + traffic * _CYCLES_PER_BYTE,
         staged_bytes(plan) + winograd_bytes(plan),
     )
+    cycles *= _INTEGER_SHARING if layer.is_integer else 1
     writer = KernelWriter(plan.target, Schedule.of(plan.tasks, cycles, scratch_bytes, result_bytes))
     tasks = _Tasks(plan, writer)
     for task in writer.code.range(writer.first_task, writer.stop_task):

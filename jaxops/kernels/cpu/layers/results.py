@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from jaxops.kernels.cpu.layers.plan import Plan
+from jaxops.kernels.cpu.layers.requantize import emit_requantizing
 from jaxops.kernels.cpu.layers.tensor import Tensor
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.post_op_emitter import emit_post_ops
 from jaxops.kernels.ir.values import Pointer, Value
 from jaxops.layers.definition import operand_shape
 
@@ -60,4 +60,4 @@ class Results:
             for tensor, shape in zip(self._operands, layer.operand_shapes, strict=True)
         ]
         rounded = convert(total, layer.post_ops.input_dtypes[0])
-        self._result.store(index, emit_post_ops(layer.post_ops, [rounded, *operands]))
+        self._result.store(index, emit_requantizing(layer.post_ops, [rounded, *operands]))
