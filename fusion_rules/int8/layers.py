@@ -18,6 +18,7 @@ from fusion_rules.rules.choose_layout import fills_vectors
 from fusion_rules.rules.folding import Link, fold_batch_norm
 from fusion_rules.rules.integer_layers import along, has_int8_kernel, output_axes, sums_fit
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
+from layouts import jax_compat
 
 _LARGEST_WEIGHT = 127
 
@@ -131,8 +132,20 @@ def _swap_matmul(node: Node, matrix: jax.Array, x: jax.Array) -> jax.Array:
     return jax.numpy.moveaxis(node.rebind(x, matrix, dimension_numbers=(summed[::-1], batch)), -1, 0)
 
 
+@pattern("remat2")
+def _checkpoint(node: Node) -> Iterator[Match]:
+    yield Match([node], {"node": node, "operands": list(node.inputs)})
+
+
+@rule("open-checkpoint", _checkpoint, keeps_derivatives=True)
+def _open_checkpoint(node: Node, operands: list[jax.Array]) -> list[jax.Array]:
+    """a checkpoint means nothing to inference, so its layers join the others"""
+    body = jax_compat.as_closed(node.params["jaxpr"])
+    return jax_compat.eval_jaxpr(body.jaxpr, body.consts, *operands)
+
+
 def simplifications(rules: Sequence[Rule]) -> list[Rule]:
     """The rules that run before layers are measured or rounded. They leave constant weights constant."""
     guarded = replace(fold_batch_norm, guards=(*fold_batch_norm.guards, constant_scales))
     early = [guarded if each is fold_batch_norm else each for each in rules if each.stage <= Stage.SIMPLIFY]
-    return [_swap_matmul, *early]
+    return [_open_checkpoint, _swap_matmul, *early]

@@ -95,6 +95,12 @@ def test_tuples_are_unpacked_and_other_leaves_pass_through():
     assert 1e-4 < relative_error(result["y"], fn(*arguments)["y"]) < 0.03
 
 
+def test_layers_inside_a_checkpoint():
+    fast, x = to_int8(jax.checkpoint(networks.u_net), batches()), images()
+    assert precisions(fast, x) == ["int8"] * 3
+    assert relative_error(fast(x), quantized("u_net")(x)) < 2e-3
+
+
 def test_an_equinox_model():
     eqx = pytest.importorskip("equinox")
     model, x = jax.vmap(eqx.nn.MLP(32, 16, 64, 2, key=jax.random.key(0))), noise(16, 32)
