@@ -50,7 +50,8 @@ def _initialize() -> None:
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts if they land over 2 GB from each other.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _optimized(source: str, machine: Machine) -> tuple[Any, Any]:
