@@ -53,7 +53,14 @@ def expm1(x: Value) -> Value:
 
 
 def logistic(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+    """Networks spend much time here. It needs less range than `exp`, so one power of two will do."""
+    info = np.finfo(x.dtype)
+    y = minimum(maximum(-x, -60), info.maxexp * math.log(2))  # at which the power of two is infinite
+    offset = 1.5 * 2**info.nmant + info.maxexp - 1
+    shifted = multiply_add(y, 1 / math.log(2), offset)
+    r = multiply_add(shifted - offset, -_LN2_LOW, multiply_add(shifted - offset, -_LN2_HIGH, y))
+    series = _fit(math.expm1, -0.35, 0.35, 6 if x.dtype == F32 else 12).convert().coef
+    return 1 / multiply_add(_polynomial(r, [1, *series[1:]]), (_bits(shifted) << info.nmant).view(x.dtype), 1)
 
 
 def tanh(x: Value) -> Value:

@@ -165,6 +165,27 @@ def test_winograd_applies_to_large_3x3_layers_and_can_be_dropped():
     assert "use-winograd" not in {each.rule for each in explain(without, x).decisions}
 
 
+@pytest.mark.parametrize("fill", [-9999, 1e9, 1e35])
+def test_winograd_keeps_a_fill_value_in_its_window(fill):
+    x, fn = floats(1, 32, 32, 64), functools.partial(conv, w=floats(3, 3, 64, 64) / 24)
+    filled = jax.jit(optimize(fn))(x.at[0, 9, 9].set(fill))
+    assert_close(filled.at[0, 8:11, 8:11].set(0), fn(x).at[0, 8:11, 8:11].set(0))
+
+
+def test_a_window_that_lies_mostly_in_the_padding_stays_with_xla():
+    report = explain(lambda x: conv(x, W, rhs_dilation=(4096, 4096)), X)
+    assert ("choose-layout", "is-a-layer") in refused(report)
+
+
+def test_an_nnx_module_in_training_keeps_its_state_updates():
+    nnx = pytest.importorskip("flax.nnx")
+    norms = [nnx.BatchNorm(32, rngs=nnx.Rngs(0)) for _ in range(2)]
+    for norm, wrap in zip(norms, (optimize, lambda f: f), strict=True):
+        nnx.jit(wrap(lambda norm, x: norm(x)))(norm, X + 1)
+    assert norms[0].mean[...].all()
+    assert_close(*(norm.mean[...] for norm in norms))
+
+
 def test_derivatives_are_those_of_the_original_program():
     def fn(x, w):
         return two_layers(jax.nn.relu(conv(x, w)), w)
