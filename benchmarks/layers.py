@@ -108,6 +108,7 @@ def compare_single_layers():
         if math.prod(shapes[0]) > 8e6 or math.prod(shapes[0]) * math.prod(shapes[1]) / shapes[1][-2] > 3e9:
             continue
         x, weights = (rng.standard_normal(shape, F32) for shape in shapes)
+        weights /= math.sqrt(math.prod(weights.shape[:-1]))
         is_closed = rng.random() < 0.6
         function, arguments = (
             (functools.partial(layer, w=weights), [x]) if is_closed else (layer, [x, weights])

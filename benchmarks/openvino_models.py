@@ -68,4 +68,4 @@ def as_contestant(model, images):
     model.reshape(list(images.shape))
     request = openvino.Core().compile_model(model, "CPU", SETTINGS).create_infer_request()
     request.set_input_tensor(openvino.Tensor(images, shared_memory=True))
-    return lambda: request.infer(share_outputs=True)[0]
+    return lambda keep=images: request.infer(share_outputs=True)[0]

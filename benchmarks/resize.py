@@ -40,7 +40,6 @@ def plot(points, path):
     for dtype in sorted({each[0] for each in points}):
         axes.scatter(*zip(*(each[1:] for each in points if each[0] == dtype), strict=True), label=dtype, s=22)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.axvline(32 << 20, color="grey", linestyle=":", label="fresh pages from here")
     axes.set(xscale="log", yscale="log", xlabel="Bytes in the result", ylabel="Speed-up over the best peer")
     axes.set_yticks([0.5, 1, 2, 4, 8, 16], ["0.5x", "1x", "2x", "4x", "8x", "16x"])
     axes.minorticks_off()
