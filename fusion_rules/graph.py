@@ -60,6 +60,14 @@ class Value:
         return constants.contents(self) if self.is_constant else None
 
     @property
+    def current(self) -> Value:
+        """This value, or whatever has replaced it."""
+        value = self
+        while value.replaced_by:
+            value = value.replaced_by
+        return value
+
+    @property
     def only_user(self) -> Node | None:
         """The one node that reads this value. Being an output counts as being read."""
         return next(iter(self.users)) if len(self.users) == 1 and not self.is_output else None
@@ -182,9 +190,7 @@ class Graph:
 
     @property
     def outputs(self) -> list[Value]:
-        for index, value in enumerate(self._outputs):
-            while value.replaced_by:
-                value = self._outputs[index] = value.replaced_by
+        self._outputs[:] = [value.current for value in self._outputs]
         return self._outputs
 
     @outputs.setter

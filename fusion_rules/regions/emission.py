@@ -29,9 +29,9 @@ def _emit(unit: Unit, regions: Regions, packed: dict[Unit, Value]) -> Value:
 
     def value_for(read: Read) -> Value:
         source = regions.held_source(unit, read)
-        return packed[source] if source else _current(read.value)
+        return packed[source] if source else read.value.current
 
-    others = list(map(_current, unit.other_inputs()))
+    others = [value.current for value in unit.other_inputs()]
     traced = [value_for(read) for read in unit.reads if not _is_known(read, unit)]
     inputs = list(dict.fromkeys([*traced, *others]))
 
@@ -56,9 +56,3 @@ def _emit(unit: Unit, regions: Regions, packed: dict[Unit, Value]) -> Value:
 def _is_known(read: Read, unit: Unit) -> bool:
     """Constant operands are packed now, by NumPy."""
     return read.value.is_constant and not any(read is each for each in unit.data)
-
-
-def _current(value: Value) -> Value:
-    while value.replaced_by:
-        value = value.replaced_by
-    return value

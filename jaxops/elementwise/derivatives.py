@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.derivatives import as_function_of
 from jaxops.elementwise.op import Op
 
 
@@ -20,25 +21,17 @@ def _differentiable(op: Op) -> Callable[..., jax.Array]:
     return jax.jit(op.definition(for_derivatives=True))
 
 
-def _as_function_of(indices: Sequence[int], args: Any, function: Callable[..., jax.Array]) -> Any:
-    def partial(*chosen: jax.Array) -> jax.Array:
-        replaced = dict(zip(indices, chosen, strict=True))
-        return function(*(jnp.asarray(replaced.get(index, arg)) for index, arg in enumerate(args)))
-
-    return partial
-
-
 def push_forward(op: Op, primals: Any, varying: Sequence[int], tangents: Any) -> jax.Array:
     pairs = (
         jnp.broadcast_arrays(primals[index], each) for index, each in zip(varying, tangents, strict=True)
     )
     points, directions = zip(*pairs, strict=True)
-    return jax.jvp(_as_function_of(varying, primals, _differentiable(op)), points, directions)[1]
+    return jax.jvp(as_function_of(varying, primals, _differentiable(op)), points, directions)[1]
 
 
 def pull_back(op: Op, args: Any, linear: int, like: Any, cotangent: jax.Array) -> jax.Array:
     """The cotangent of operand `linear`, whose type is that of `like`."""
-    function = _as_function_of([linear], args, op.definition(for_derivatives=True))
+    function = as_function_of([linear], args, op.definition(for_derivatives=True))
     return jax.linear_transpose(function, like)(cotangent)[0]
 
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda.demands import Bytes, Traffic, Waits, Work, moved_bytes, phases
 from jaxops.kernels.cuda.device import WARP, Gpu
-from jaxops.kernels.cuda.plan import Plan, ceil_div
+from jaxops.kernels.cuda.plan import Plan
 
 _REGISTERS, _SHARED_BYTES, _THREADS, _BLOCKS = 65536, 200 * 1024, 2048, 32  # of one multiprocessor
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda.device import SECTOR_BYTES, VECTOR_BYTES, WARP
 from jaxops.kernels.cuda.memory import WORD_BYTES
-from jaxops.kernels.cuda.plan import Box, Plan, Stage, ceil_div
+from jaxops.kernels.cuda.plan import Box, Plan, Stage
 
 _LINE_BYTES = 128
 _SMALL_TILE_BYTES = 16 * 1024

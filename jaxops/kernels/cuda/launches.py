@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from jaxops.fusion.post_ops import PostOps
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda import costs
 from jaxops.kernels.cuda.device import Gpu
-from jaxops.kernels.cuda.plan import Plan, ceil_div
+from jaxops.kernels.cuda.plan import Plan
 from jaxops.kernels.cuda.planner import best_plan
 from jaxops.kernels.problem import Problem
 from jaxops.resizing.resampling import TabledPass

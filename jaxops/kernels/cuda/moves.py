@@ -7,8 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxops.kernels.counts import ceil_div, round_up
 from jaxops.kernels.cuda.device import MAX_BLOCKS, MAX_SHARED_BYTES, VECTOR_BYTES
-from jaxops.kernels.cuda.plan import Plan, Stage, ceil_div, round_up
+from jaxops.kernels.cuda.plan import Plan, Stage
 from jaxops.kernels.grid import Grid
 
 _THREADS = (64, 128, 256)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxops.kernels.counts import ceil_div, round_up
 from jaxops.kernels.cuda.device import SECTOR_BYTES, VECTOR_BYTES, Launch
 from jaxops.kernels.cuda.spreading import spread_tables
 from jaxops.kernels.grid import Grid
@@ -26,14 +27,6 @@ _UNROLLED_TAPS = 24
 _LOOP_TAPS = 8
 _UNROLLED_SAMPLES = 256  # bounds the size of the code, and so the time to compile it
 _LOADS_IN_FLIGHT = 8
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return a + -a % b
 
 
 class Stage(NamedTuple):

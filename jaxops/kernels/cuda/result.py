@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
+from jaxops.kernels.counts import round_up
 from jaxops.kernels.cuda.device import SECTOR_BYTES, KernelWriter
 from jaxops.kernels.cuda.memory import WORD_BYTES, Array, Lanes, divide
-from jaxops.kernels.cuda.plan import Plan, round_up
+from jaxops.kernels.cuda.plan import Plan
 from jaxops.kernels.cuda.stage import Store, each_item
 from jaxops.kernels.ir.conversions import saturating_cast
 from jaxops.kernels.ir.post_op_emitter import emit_post_ops

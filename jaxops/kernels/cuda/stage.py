@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda.device import KernelWriter
 from jaxops.kernels.cuda.memory import Array, Lanes, divide, split_index
-from jaxops.kernels.cuda.plan import Box, Plan, Stage, ceil_div
+from jaxops.kernels.cuda.plan import Box, Plan, Stage
 from jaxops.kernels.cuda.taps import Samples, Taps
 from jaxops.kernels.ir.function import Index, Variable
 from jaxops.kernels.ir.values import Value, maximum, minimum

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda.device import VECTOR_BYTES, KernelWriter
 from jaxops.kernels.cuda.memory import Lanes, load_aligned
-from jaxops.kernels.cuda.plan import ceil_div
 from jaxops.kernels.grid import Axis
 from jaxops.kernels.ir.conversions import convert, round_sums
 from jaxops.kernels.ir.function import Index

@@ -271,11 +271,3 @@ def from_lanes(scalars: Sequence[Value]) -> Value:
     for lane, scalar in enumerate(scalars):
         vector = vector.derive(f"insertelement {vector}, {scalar}, i32 {lane}")
     return vector
-
-
-def concatenate(vectors: Sequence[Value]) -> Value:
-    """Joins a power-of-two number of equally long vectors."""
-    if len(vectors) == 1:
-        return vectors[0]
-    low, high = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
-    return low.shuffle(range(2 * (low.lanes or 0)), high)

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cpu.layers.words import sample_dtype
 from jaxops.kernels.cpu.schedule import processor_count
 from jaxops.kernels.cpu.targets import Target
@@ -26,10 +27,6 @@ _MAX_LANEWISE_PIXELS = 8
 _FMA_LATENCY = 4
 _STREAMED_BYTES_PER_CYCLE = 8  # of weights that do not stay in the second cache
 _CACHED_WEIGHT_BYTES = 600 << 10
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import math
 import operator
 from dataclasses import dataclass
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cpu.resize import costs
-from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, ceil_div, row_block, rows
+from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, row_block, rows
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import Value, multiply_add

@@ -101,7 +101,7 @@ def _scratch_view(writer: KernelWriter, plan: Plan, reader: int, memory: Pointer
 
 
 def _rounding(stage: Stage, store: Store) -> Store:
-    rounding = stage.grid.axes[stage.axes[0]].rounding if stage.axes else None
+    rounding = stage.rounding
     if rounding is None:
         return store
     return lambda row, column, sums: store(row, column, round_sums(sums, rounding))

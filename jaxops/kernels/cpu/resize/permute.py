@@ -13,14 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxops.kernels.counts import ceil_div, power_of_two_within
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
     Stage,
     StageJob,
-    ceil_div,
     longest_leading_axis,
-    power_of_two_within,
     row_block,
     rows,
 )

@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from jaxops.kernels.counts import ceil_div, power_of_two_within
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
     Stage,
     StageJob,
-    ceil_div,
     longest_leading_axis,
-    power_of_two_within,
     row_block,
     rows,
 )

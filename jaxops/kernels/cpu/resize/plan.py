@@ -10,12 +10,13 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.blend import MAX_UNROLLED_TAPS, BlendRows
 from jaxops.kernels.cpu.resize.grid import grids
 from jaxops.kernels.cpu.resize.permute import PermuteRows
 from jaxops.kernels.cpu.resize.pixels import MIN_CHANNELS, BlendPixels
-from jaxops.kernels.cpu.resize.tile import Extents, Stage, ceil_div
+from jaxops.kernels.cpu.resize.tile import Extents, Stage
 from jaxops.kernels.cpu.resize.transposed import MAX_CHANNELS, TransposedRows
 from jaxops.kernels.cpu.schedule import processor_count
 from jaxops.kernels.cpu.targets import Target
@@ -220,7 +221,7 @@ def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
 
 def _stored_dtype(stage: Stage) -> np.dtype:
     """What a stage's results are in scratch."""
-    rounding = stage.grid.axes[stage.axes[0]].rounding if stage.axes else None
+    rounding = stage.rounding
     return (
         stage.problem.work_dtype if rounding is None or rounding.saturate_to is None else rounding.saturate_to
     )

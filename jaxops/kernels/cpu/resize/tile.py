@@ -16,6 +16,7 @@ from jaxops.kernels.grid import Grid
 from jaxops.kernels.ir.function import Function, Index
 from jaxops.kernels.ir.values import Pointer, Value
 from jaxops.kernels.problem import Problem
+from jaxops.resizing.resampling import Rounding
 from jaxops.resizing.taps import TapTable
 
 # The extent of a box along each axis of the grid; the last is in pixels.
@@ -62,6 +63,11 @@ class Stage(ABC):
     @property
     def lanes(self) -> int:
         return self.target.lanes(self.problem.work_dtype)
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """A pass that rounds has a stage to itself."""
+        return self.grid.axes[self.axes[0]].rounding if self.axes else None
 
     @property
     def row_table(self) -> TapTable:
@@ -127,11 +133,3 @@ def row_block(first: Sequence[Index], axis: int, size: int) -> list[list[Index]]
 
 def longest_leading_axis(extents: Extents) -> int:
     return max(reversed(range(len(extents) - 1)), key=extents.__getitem__)
-
-
-def power_of_two_within(limit: int) -> int:
-    return 1 << limit.bit_length() - 1
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -6,12 +6,12 @@ It pays for two transposes, and wins when a row shrinks a lot.
 import math
 from dataclasses import dataclass
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
     Stage,
     StageJob,
-    ceil_div,
     longest_leading_axis,
     row_block,
     rows,
