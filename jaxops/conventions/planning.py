@@ -12,7 +12,7 @@ import numpy as np
 from jaxops import arguments
 from jaxops.arguments import Length
 from jaxops.resizing.dtypes import checked_accumulator
-from jaxops.resizing.primitive import MAX_LENGTH
+from jaxops.resizing.limits import MAX_LENGTH
 from jaxops.resizing.resampling import Pass, Resampling
 
 Shape = tuple[Length, ...]

@@ -1,7 +1,6 @@
 """The `resize` equation: one linear primitive behind every convention."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,11 @@ import numpy as np
 
 from jaxops.backends import current_backend
 from jaxops.casting import is_float
+from jaxops.resizing.limits import check_limits
 from jaxops.resizing.lowering import lower_resize, register_kernels
 from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
 from layouts.jax_compat import ShapedArray, Tracer, Zero
-
-MAX_LENGTH = 2**26
-MAX_ELEMENTS = 2**36
 
 
 def apply_resampling(x: jax.Array | np.ndarray, resampling: Resampling) -> jax.Array:
@@ -35,14 +32,10 @@ def _jitted(resampling: Resampling, backend: str) -> Callable[..., jax.Array]:
 
 
 def resized_type(x: ShapedArray, *, resampling: Resampling, **_: Any) -> ShapedArray:
+    check_limits(x.shape, resampling)
     shape = resampling.output_shape(x.shape)
     for each in resampling.passes:
         before, after = x.shape[each.axis], shape[each.axis]
-        if any(isinstance(length, int) and length > MAX_LENGTH for length in (before, after)):
-            raise ValueError(
-                f"the size takes axis {each.axis} from length {before} to {after}, past the limit of "
-                f"{MAX_LENGTH:,} for a resized axis; resize the data in pieces"
-            )
         if before == 0 and 0 not in shape and not resampling.transposed:
             raise ValueError(
                 f"the input's axis {each.axis} is empty, so there is nothing to resize to size {after}; "
@@ -53,11 +46,6 @@ def resized_type(x: ShapedArray, *, resampling: Resampling, **_: Any) -> ShapedA
                 f"the input's resized axis {each.axis} is sharded over {mesh_axes!r}; "
                 "shard a batch or channel axis instead, or replicate this one with jax.sharding.reshard"
             )
-    if math.prod(length for length in shape if isinstance(length, int)) > MAX_ELEMENTS:
-        raise ValueError(
-            f"the size gives a result of shape {shape}, past the limit of {MAX_ELEMENTS:,} elements; "
-            "ask for a smaller size, or resize the batch in pieces"
-        )
     return x.update(shape=shape, dtype=resampling.dtype, weak_type=False)
 
 

@@ -14,8 +14,8 @@ from jaxops.remembering import remembered
 from jaxops.resizing import filters, sampling
 from jaxops.resizing.axes import implied_axes
 from jaxops.resizing.dtypes import checked_accumulator
+from jaxops.resizing.limits import MAX_LENGTH
 from jaxops.resizing.operands import as_resizable, resample, spatial_axes
-from jaxops.resizing.primitive import MAX_LENGTH
 from jaxops.resizing.resampling import Pass, Resampling
 from jaxops.resizing.taps import Sampling
 
