@@ -1,25 +1,15 @@
-"""`optimize` as a transformation: what it accepts, enters and keeps."""
-
-import contextlib
-import functools
-import gc
-import tracemalloc
-import weakref
+"""`optimize` as a transformation: what it accepts and keeps."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jaxops
 from fusion_rules import DEFAULT_RULES, explain, optimize
-from jaxops import QParams, QTensor
 from tests.fusion_rules.checks import (
     applied,
     assert_close,
@@ -30,85 +20,8 @@ from tests.fusion_rules.checks import (
     gradient,
     integers,
     max_pool,
-    positive,
 )
-
-X, W, SCALE = floats(2, 6, 7, 3), floats(3, 3, 3, 3) / 5, positive(3)
-
-
-def block(x, w=W, scale=SCALE):
-    """Keeps its shape, and has one thing to fold and one to fuse."""
-    small = jax.nn.relu(conv(x, w) * scale - 0.1)[:, ::2, ::2]
-    return jnp.tanh(jaxops.resize(small, x.shape[1:3], axes=(1, 2)) * scale) + x
-
-
-BODIES = {
-    "jit": jax.jit(block),
-    "jit with a sharding": jax.jit(block, out_shardings=X.sharding),
-    "scan": lambda x: jax.lax.scan(lambda c, s: (block(c) * s, c.sum()), x, SCALE),
-    "fori_loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, c: block(c), x),
-    "cond": lambda x: (
-        jax.lax.cond(x.sum() > 0, jnp.sin, block, x) + jax.lax.cond(x.sum() > 0, block, jnp.sin, x)
-    ),
-    "switch": lambda x: jax.lax.switch((x[0, 0, 0, 0] > -9).astype(int), [jnp.sin, block, jnp.cos], x),
-    "checkpoint": jax.checkpoint(block, policy=jax.checkpoint_policies.dots_saveable),
-    "checkpoint with a flag per argument": lambda x: jax.checkpoint(
-        lambda x, y: block(x) * y, prevent_cse=(True, False)
-    )(x, x),
-    "platform_dependent": lambda x: jax.lax.platform_dependent(x, tpu=jnp.sin, default=block),
-    "nested": lambda x: jax.lax.scan(jax.checkpoint(lambda c, _: (jax.jit(block)(c), None)), x, length=2)[0],
-}
-
-
-@pytest.mark.parametrize("name", BODIES)
-def test_the_pass_enters(name):
-    assert "fold-batch-norm" in applied(check(BODIES[name], X))
-    assert equations(BODIES[name], X, name="fused_resize")
-    assert not [eqn for eqn in equations(BODIES[name], X, name="mul") if eqn.outvars[0].aval.shape == W.shape]
-    assert_close(optimize(BODIES[name])(X), BODIES[name](X))
-
-
-def test_the_pass_enters_both_parts_of_a_while_loop():
-    def fn(x):
-        return jax.lax.while_loop(
-            lambda s: (block(s[1]).sum() < 1e9) & (s[0] < 3), lambda s: (s[0] + 1, block(s[1])), (0, x)
-        )
-
-    assert_close(jax.jit(optimize(fn))(X), fn(X))
-    assert len(equations(fn, X, name="fused_resize")) == 2
-
-
-def test_weights_that_change_in_a_loop_are_not_taken_for_constants():
-    def fn(x):
-        def step(carry, w):
-            return (block(carry[0], w, carry[1]), carry[1] * 2), None
-
-        return jax.lax.scan(step, (x, SCALE), jnp.stack([W, -W]))[0]
-
-    check(fn, X)
-
-
-def test_odd_loops():
-    check(lambda x: jax.lax.scan(lambda c, _: (block(c), c), x, length=0), X)
-
-    def requantize(q, _):
-        y = block(jaxops.dequantize(QTensor(q[0], QParams(q[1]))))
-        return (jaxops.quantize(y, QParams(q[1] * 2)).values, q[1] * 2), y
-
-    check(lambda q, s: jax.lax.scan(requantize, (q, s), length=1)[1], integers(*X.shape), jnp.float32(0.01))
-
-
-def test_a_gradient_program_keeps_its_rematerialisation():
-    fn = jax.grad(lambda x: (jax.checkpoint(block)(x) ** 2).sum())
-    assert_close(jax.jit(optimize(fn))(X), fn(X))
-    assert [eqn.params["differentiated"] for eqn in equations(fn, X, name="remat2")] == [True]
-
-
-def test_a_checkpoint_name_still_steers_the_policy():
-    def fn(x):
-        return jnp.sin(checkpoint_name(jaxops.resize(x, (9, 9)) * 2, "kept"))
-
-    assert "name=kept" in str(jax.make_jaxpr(jax.grad(lambda x: optimize(fn)(x).sum()))(X))
+from tests.fusion_rules.programs import SCALE, W, X, block
 
 
 def test_transformations_of_an_optimized_function(backend):
@@ -287,79 +200,6 @@ def test_a_function_that_reads_values_runs_as_it_is():
         jax.jit(optimize(fn))(X)
 
 
-@contextlib.contextmanager
-def no_compilation():
-    events = []
-
-    def listen(event, *_, **__):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert not [event for event in events if "backend_compile" in event]
-
-
-@pytest.mark.parametrize("name", ["jit", "scan", "cond", "checkpoint", "nested"])
-def test_repeated_eager_calls_do_not_compile(name):
-    optimize(BODIES[name])(X)
-    with no_compilation():
-        optimize(BODIES[name])(X)
-
-
-@pytest.mark.parametrize("name", ["jit", "scan"])
-@pytest.mark.parametrize("transform", [jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])])
-def test_repeated_eager_transformations_do_not_compile(name, transform):
-    inner = optimize(jax.jit(BODIES[name]))
-    run = transform(lambda x: jax.tree.leaves(inner(x))[0].sum())
-    run(X)
-    with no_compilation():
-        run(X)
-
-
-def test_each_call_sees_the_weights_as_they_are_now():
-    state = {"w": np.array(W), "offset": 1.0}
-
-    def fn(x):
-        return (
-            jax.lax.fori_loop(0, 1, lambda _, x: block(x, state["w"]), block(x, state["w"])) + state["offset"]
-        )
-
-    optimized = optimize(fn)
-    for change in ({}, {"w": -state["w"]}, {"offset": 2.0}):
-        state.update(change)
-        assert_close(optimized(X), fn(X))
-    state["w"] *= 2
-    assert_close(optimized(X), fn(X))
-
-
-def test_new_weights_reuse_the_executable_and_are_not_kept_alive():
-    optimize(functools.partial(block, w=W))(X)
-    w = W * 2
-    with no_compilation():
-        optimize(functools.partial(block, w=w))(X)
-    w = weakref.ref(w)
-    gc.collect()
-    assert w() is None
-
-
-def test_folded_weights_do_not_wait_for_the_garbage_collector():
-    w, scale = floats(512, 512), positive(512)
-    optimized = optimize(lambda x: x @ w * scale)
-    optimized(w[:1])
-    gc.disable()
-    tracemalloc.start()
-    try:
-        for _ in range(8):
-            optimized(w[:1]).block_until_ready()
-        assert tracemalloc.get_traced_memory()[0] < 3 * w.nbytes
-    finally:
-        tracemalloc.stop()
-        gc.enable()
-
-
 def test_no_tracer_leaks():
     def fn(x, w):
         return max_pool(jaxops.fake_quantize(optimize(lambda x: block(x, w))(x), 0.0, 1.0, 0.0, 1.0))
@@ -411,53 +251,3 @@ def test_a_long_chain_needs_no_recursion():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-several_devices = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-
-
-def mesh_of(axis_type):
-    return jax.make_mesh((2,), ("batch",), axis_types=(axis_type,), devices=jax.devices()[:2])
-
-
-def pipeline(photos, x, w=W):
-    y = jax.image.resize(max_pool(photos * 0.5) / 127, x.shape, "linear")
-    return block(x, w) + jnp.where(y > 1, y, jnp.zeros_like(y) + SCALE)
-
-
-@several_devices
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("sets_mesh", [False, True])
-def test_a_sharded_batch_stays_sharded(axis_type, sets_mesh):
-    mesh = mesh_of(axis_type)
-    args = jax.device_put((integers(2, 8, 8, 3, dtype="uint8"), X), NamedSharding(mesh, P("batch")))
-    with jax.set_mesh(mesh) if sets_mesh else contextlib.nullcontext():
-        report = check(pipeline, *args)
-        compiled = jax.jit(optimize(pipeline)).lower(*args).compile()
-        assert_close(optimize(pipeline)(*args), compiled(*args))
-    assert {"replace-image-resize", "fold-batch-norm", "move-dequantize"} <= set(applied(report))
-    assert compiled(*args).sharding.is_equivalent_to(args[1].sharding, 4)
-    assert "all-gather" not in compiled.as_text()
-    assert "several devices" in str(report) and "generated kernel" not in str(report)
-
-
-@several_devices
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_inside_shard_map(axis_type, check_vma):
-    mesh = mesh_of(axis_type)
-    args = jax.device_put((integers(2, 8, 8, 3, dtype="uint8"), X), NamedSharding(mesh, P("batch")))
-
-    def mapped(body):
-        return jax.shard_map(
-            body, mesh=mesh, in_specs=(P("batch"), P("batch"), P()), out_specs=P("batch"), check_vma=check_vma
-        )
-
-    def body(photos, x, w):
-        return pipeline(photos, x, w) * jax.lax.pmean(x.mean(), "batch") + block(x)
-
-    with jax.set_mesh(mesh):
-        report = check(mapped(body), *args, W)
-        assert_close(gradient(mapped(optimize(body)), *args, W), gradient(mapped(body), *args, W))
-    assert {"replace-image-resize", "fold-batch-norm", "move-dequantize"} <= set(applied(report))
-    assert "several devices" not in str(report)
