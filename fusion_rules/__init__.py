@@ -1,5 +1,6 @@
 """A pass that fuses, folds and quantizes the ops of any JAX function, and says what it did."""
 
+import jaxops  # noqa: F401 (it checks that nothing hides layouts)
 from fusion_rules.definitions import Guard, Rule, RuleSet, Stage, guard, rule
 from fusion_rules.explanation import explain
 from fusion_rules.graph import Node, Value

@@ -1,5 +1,8 @@
 """Fast, exact ops for JAX."""
 
+from jaxops import shadowing  # noqa: F401 (before anything imports layouts)
+
+# isort: split
 from jaxops import conventions
 from jaxops.backends import backend
 from jaxops.blocked.lowering import register as _register_kernels
