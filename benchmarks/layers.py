@@ -30,7 +30,9 @@ def peak_rate():
             for total in sums:
                 total.value = multiply_add(total.value, x.load(lanes), total.value)
         (writer.result(F32) + task * lanes).store(sum((total.value for total in sums[1:]), sums[0].value))
-    call = functools.partial(runtime.call, writer.finish(), jax.ShapeDtypeStruct((tasks, lanes), F32))
+    call = functools.partial(
+        runtime.call, [].append, writer.finish(), jax.ShapeDtypeStruct((tasks, lanes), F32)
+    )
     return tasks * trips * chains * lanes / race({"peak": jitted(call, np.zeros(64, F32))})["peak"]
 
 

@@ -5,7 +5,6 @@ Programs that differ only in those weights share one executable.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +31,7 @@ def run_eagerly(program: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
     return jax_compat.eval_jaxpr(program.jaxpr, program.consts, *args)
 
 
-@functools.lru_cache(maxsize=128)
+@jax_compat.cached(128)
 def _compiled(key: _Key) -> Callable[..., list[Any]]:
     def optimized(*args: Any) -> list[Any]:
         return jax_compat.eval_jaxpr(key.jaxpr, (), *args)

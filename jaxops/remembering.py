@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from layouts import jax_compat
+
 Plan = TypeVar("Plan")
 
 _REMEMBERED_PLANS = 1024
@@ -16,7 +18,7 @@ _PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})
 
 def remembered(plan: Callable[..., Plan]) -> Callable[..., Plan]:
     """Caches a pure function of static, positional arguments. Any other kind of argument skips the cache."""
-    plans: dict[Hashable, Plan] = {}
+    cell_for: Callable[[Hashable], list[Plan]] = jax_compat.cached(_REMEMBERED_PLANS)(lambda key: [])
 
     @functools.wraps(plan)
     def lookup(*args: Any) -> Plan:
@@ -24,11 +26,9 @@ def remembered(plan: Callable[..., Plan]) -> Callable[..., Plan]:
             key = _key(args), jax.enable_x64.value
         except TypeError:
             return plan(*args)
-        if (result := plans.get(key)) is None:
-            if len(plans) >= _REMEMBERED_PLANS:
-                plans.clear()
-            result = plans[key] = plan(*args)
-        return result
+        if not (cell := cell_for(key)):
+            cell.append(plan(*args))
+        return cell[0]
 
     return lookup
 

@@ -1,10 +1,12 @@
 """The one module that touches JAX's legacy namespaces or knows how its releases differ."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim, min_dim
+from jax.extend.backend import register_backend_cache
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, primitives, unsafe_am_i_under_a_jit_DO_NOT_USE
 from jax.interpreters import ad, batching, mlir
 
@@ -15,6 +17,7 @@ __all__ = [
     "Zero",
     "as_closed",
     "batch_to_front",
+    "cached",
     "define_primitive",
     "eval_context",
     "eval_jaxpr",
@@ -23,6 +26,7 @@ __all__ = [
     "is_partitioned",
     "is_staging",
     "is_undefined_primal",
+    "keeper",
     "lower_function",
     "max_dim",
     "min_dim",
@@ -33,6 +37,7 @@ __all__ = [
     "with_weak_type",
 ]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 LoweringContext = mlir.LoweringRuleContext
 Zero = ad.Zero
 instantiate_zeros = ad.instantiate_zeros
@@ -70,6 +75,22 @@ def define_primitive(
 def lower_function(ctx: LoweringContext, function: Callable[..., jax.Array], *args: Any) -> Any:
     """Lowers an equation as a call of plain JAX `function`."""
     return mlir.lower_fun(function, multiple_results=False)(ctx, *args)
+
+
+def keeper(ctx: LoweringContext) -> Callable[[object], None]:
+    """A function that keeps its argument alive for as long as the program that is being lowered."""
+    return ctx.module_context.add_keepalive
+
+
+def cached(size: int) -> Callable[[Function], Function]:
+    """`functools.lru_cache` for what is built per shape. `jax.clear_caches` empties it with JAX's own."""
+
+    def decorate(function: Function) -> Function:
+        remembering: Any = functools.lru_cache(size)(function)
+        register_backend_cache(remembering, function.__qualname__)
+        return remembering
+
+    return decorate
 
 
 def batch_to_front(x: jax.Array, batch_axis: int | None) -> jax.Array:

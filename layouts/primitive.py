@@ -1,6 +1,5 @@
 """The `reorder` equation behind `pack`, `unpack` and `reorder`. It is linear, and its own transpose."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +28,7 @@ def apply_reorder(data: Any, source: Layout, target: Layout, shape: tuple[Any, .
     return _jitted(source, target, shape, _current_backend())(data)
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _jitted(source: Layout, target: Layout, shape: tuple[Any, ...], backend: str) -> Callable[..., jax.Array]:
     def reorder(data: jax.Array) -> jax.Array:
         return reorder_p.bind(data, source=source, target=target, shape=shape, backend=backend)
@@ -37,7 +36,7 @@ def _jitted(source: Layout, target: Layout, shape: tuple[Any, ...], backend: str
     return jax.jit(reorder, inline=True)
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def definition(source: Layout, target: Layout, shape: tuple[Any, ...]) -> Callable[..., jax.Array]:
     """One function per reorder, so that JAX caches its traces."""
     return lambda data: jax_compat.with_weak_type(reordered(data, source, target, shape), False)

@@ -154,7 +154,9 @@ def _reorders_read(ctx: LoweringContext, call: Call) -> int:
 
 def _lower_kernel(ctx: LoweringContext, call: Call, kernel: runtime.Kernel) -> Any:
     result = jax.ShapeDtypeStruct(_result_type(ctx).shape, _result_type(ctx).dtype)
-    return lower_call(ctx, call, lambda *arrays: runtime.call(kernel, result, *arrays))
+    return lower_call(
+        ctx, call, lambda *arrays: runtime.call(jax_compat.keeper(ctx), kernel, result, *arrays)
+    )
 
 
 def _lower_plain(ctx: LoweringContext, call: Call, reason: str) -> Any:

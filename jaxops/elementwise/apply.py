@@ -1,6 +1,5 @@
 """Turns a call on plain, blocked and quantized operands into one `elementwise` equation."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from jaxops.elementwise.operands import PythonInt, as_operand, checked_dtype
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.quantization.params import QParams, require_params
 from jaxops.quantization.tensor import QTensor
-from layouts import Blocked, Layout
+from layouts import Blocked, Layout, jax_compat
 from layouts.definition import real_lanes, to_physical
 from layouts.jax_compat import Tracer
 from layouts.layout import logical_order
@@ -44,7 +43,7 @@ def _is_concrete(operand: Any) -> bool:
     return not isinstance(operand.data if isinstance(operand, Blocked) else operand, Tracer)
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _jitted(function: Function, dtype: np.dtype | None, out: QParams | None) -> Callable[..., Any]:
     """An eager call is checked once per signature, and runs as one executable."""
 

@@ -3,7 +3,6 @@
 On blocked data they are elementwise equations too, so that the backward pass gets the same kernels.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,10 @@ import numpy as np
 
 from jaxops.derivatives import as_function_of
 from jaxops.elementwise.op import Op
+from layouts import jax_compat
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _differentiable(op: Op) -> Callable[..., jax.Array]:
     return jax.jit(op.definition(for_derivatives=True))
 

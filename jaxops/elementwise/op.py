@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -106,7 +105,7 @@ class Op(ElementwiseOp):
     def jaxpr(self, *operands: ShapedArray) -> ClosedJaxpr:
         return jax.make_jaxpr(self.definition())(*operands)
 
-    @functools.lru_cache(maxsize=4096)  # noqa: B019
+    @jax_compat.cached(4096)
     def definition(self, *, for_derivatives: bool = False) -> Callable[..., jax.Array]:
         """The op in plain JAX. Equal ops share one function, so that JAX caches its traces."""
 

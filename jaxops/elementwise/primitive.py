@@ -1,6 +1,5 @@
 """The `elementwise` equation. Its type, its code and its derivatives all come from the op's definition."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from layouts import jax_compat
 from layouts.jax_compat import LoweringContext, ShapedArray, Zero
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _jitted(op: Op) -> Callable[..., jax.Array]:
     def elementwise(*operands: jax.Array) -> jax.Array:
         return elementwise_p.bind(*operands, op=op)

@@ -47,7 +47,7 @@ def _run(*args: jax.Array, resampling: Resampling, backend: str, post_ops: PostO
     return _jitted(resampling, backend, post_ops, original.out_avals[0].weak_type)(*args)
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _jitted(resampling: Resampling, backend: str, post_ops: PostOps, weak: bool) -> Callable[..., jax.Array]:
     """Keyed on the post-ops' content, since every eager call of an optimized function has a new jaxpr."""
 

@@ -1,11 +1,15 @@
-"""Runs LLVM: from IR text to object code or assembly, and from object code to callable addresses."""
+"""Runs LLVM: from IR text to assembly, or to callable addresses in this process."""
 
+import contextlib
 import functools
 import hashlib
-import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+_LINKER_BYTES = 170_000  # what a library takes beside its code, as measured
 
 
 class Machine(NamedTuple):
@@ -19,27 +23,45 @@ def host_machine() -> Machine:
     return Machine(llvm.get_process_triple(), "")
 
 
-def fingerprint(source: str, machine: Machine) -> str:
-    return hashlib.sha256(f"{machine}\n{source}".encode()).hexdigest()[:24]
+def fingerprint(source: str, machine: Machine) -> int:
+    """A 63-bit number for this code on this machine, which is the same in every process."""
+    return int.from_bytes(hashlib.sha256(f"{machine}\n{source}".encode()).digest()[:8]) >> 1
 
 
 def assembly(source: str, machine: Machine) -> str:
-    target, module = _optimized(source, machine)
-    return target.emit_assembly(module)
+    with _optimized(source, machine) as (target, module):
+        return target.emit_assembly(module)
+
+
+class Library:
+    """Machine code in this process. It stays until it is closed or collected."""
+
+    def __init__(self, source: str, machine: Machine, *symbols: str) -> None:
+        with _optimized(source, machine) as (target, module):
+            image = target.emit_object(module)
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        # A shared linker would keep a part of every library that it has seen. The one without JITLink maps
+        # code and constants apart, and aborts if they land over 2 GB from each other.
+        with llvm.create_lljit_compiler(use_jit_link=True) as linker:
+            self._tracker = builder.link(linker, "jaxops")  # it shares ownership of the linker
+        self.addresses = [self._tracker[symbol] for symbol in symbols]
+        self.size = len(image) + _LINKER_BYTES
+
+    @property
+    def entry(self) -> int:
+        return self.addresses[0]
+
+    def close(self) -> None:
+        self._tracker.close()
 
 
 def load(source: str, machine: Machine, *symbols: str) -> list[int]:
     """Compiles `source` into this process for good, and returns the addresses of `symbols`."""
-    target, module = _optimized(source, machine)
-    builder = llvm.JITLibraryBuilder().add_object_img(target.emit_object(module)).add_current_process()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    library = builder.link(_linker(), f"library{next(_library_numbers)}")
-    library.detach()  # XLA cannot unregister a target, so its code must stay
-    return [library[symbol] for symbol in symbols]
-
-
-_library_numbers = itertools.count()
+    library = Library(source, machine, *symbols)
+    library._tracker.detach()
+    return library.addresses
 
 
 @functools.cache
@@ -48,22 +70,25 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-@functools.cache
-def _linker() -> Any:
-    # The older linker maps code and constants apart, and aborts if they land over 2 GB from each other.
-    return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-def _optimized(source: str, machine: Machine) -> tuple[Any, Any]:
+@contextlib.contextmanager
+def _optimized(source: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
+    """Frees everything in order. After an exception, the collector might free a context before its module."""
     _initialize()
-    target = llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
-    )
-    module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(target.target_data)
     # The generators vectorize and unroll for themselves; LLVM doing so again would only cost time.
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
-    builder = llvm.create_pass_builder(target, options)
-    builder.getModulePassManager().run(module, builder)
-    return target, module
+    with (
+        llvm.Target.from_triple(machine.triple).create_target_machine(
+            machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
+        ) as target,
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+        llvm.create_pass_builder(target, options) as builder,
+    ):
+        module.triple, module.data_layout = machine.triple, str(target.target_data)
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        # llvmlite's `close` finds an empty method first, and would lose 80 KB for each kernel.
+        NewPassManager._dispose(passes)
+        passes.detach()
+        yield target, module

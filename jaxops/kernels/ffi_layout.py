@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from jaxops.kernels.ir.function import Function
-from jaxops.kernels.ir.values import Pointer, Value
+from jaxops.kernels.ir.values import I64, U8, Pointer, Value
 
 METADATA_EXTENSION = 1
 ERROR_INTERNAL = 13
+STAGE_INSTANTIATE = 0
 COMMAND_BUFFER_COMPATIBLE = 1
 MAX_BUFFERS = 64  # the inputs and the result that handlers have room for
 
@@ -34,7 +35,10 @@ def _unused(first: int, count: int) -> dict[str, str]:
 
 
 VERSION = _versioned("Api_Version", major_version="i4", minor_version="i4")
-METADATA = _struct("Metadata", struct_size="i8", api_version=VERSION, traits="i4")
+TYPE_ID = _struct("TypeId", type_id="i8")
+TYPE_INFO = _versioned("TypeInfo", deleter="i8")
+SCALAR = _struct("Scalar", dtype="i4", value="i8")
+METADATA = _struct("Metadata", struct_size="i8", api_version=VERSION, traits="i4", state_type_id=TYPE_ID)
 EXTENSION = np.dtype([("struct_size", "i8"), ("type", "i4"), ("next", "i8")], align=True)
 METADATA_QUERY = _struct("Metadata_Extension", extension_base=EXTENSION, metadata="i8")
 BUFFER = _versioned("Buffer", dtype="i4", data="i8")
@@ -57,7 +61,10 @@ API = _versioned(
     Error_Destroy="i8",
     **_unused(1, 1),
     Stream_Get="i8",
-    **_unused(2, 6),
+    **_unused(2, 2),
+    State_Set="i8",
+    State_Get="i8",
+    **_unused(4, 2),
     ThreadPool_Schedule="i8",
     ThreadPool_NumThreads="i8",
     Future_Create="i8",
@@ -65,6 +72,8 @@ API = _versioned(
 )
 _versioned("Error_Create_Args", message="i8", errc="i4")
 _versioned("Error_Destroy_Args", error="i8")
+_versioned("State_Set_Args", ctx="i8", stage="i4", type_id="i8", state="i8")
+_versioned("State_Get_Args", ctx="i8", stage="i4", type_id="i8", state="i8")
 _versioned("Stream_Get_Args", ctx="i8", stream="i8")
 _versioned("ThreadPool_Schedule_Args", ctx="i8", task="i8", data="i8")
 _versioned("ThreadPool_NumThreads_Args", ctx="i8", num_threads="i8")
@@ -102,6 +111,7 @@ def why_unknown(text: str) -> str | None:
 def _declared_fields(text: str, name: str) -> list[tuple[str, str]]:
     body = re.search(rf"struct XLA_FFI_{name} {{(.*?)}}", text, re.DOTALL)
     fields = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", r"void* \1", body[1] if body else "")
+    fields = re.sub(r"\(\*(\w+)\)\(.*?\)", r"* \1", fields)  # a pointer to a function
     return re.findall(r"\s*([^;]*?)\s*(\w+);", fields)
 
 
@@ -138,7 +148,7 @@ def call_api(api: Value, function: str, **arguments: Any) -> tuple[Value, Record
     return code.call(code.pointer(Record(api, API)[function]), record.start, like=api), record
 
 
-def answer_metadata_query(frame: Record, traits: int = 0) -> None:
+def answer_metadata_query(frame: Record, traits: int, state_type: Pointer) -> None:
     """Emits the opening of every handler: XLA first calls it only to ask which API it speaks."""
     code = frame.start.code
     with code.when(frame["extension_start"].differs(0)):
@@ -150,10 +160,32 @@ def answer_metadata_query(frame: Record, traits: int = 0) -> None:
                 struct_size=VERSION.itemsize, extension_start=0, major_version=major, minor_version=minor
             )
             metadata.update(traits=traits)
+            metadata["state_type_id"].update(type_id=state_type[0])
             code.leave(code.constant(0))
 
 
 def buffer_address(frame: Record, group: str, index: Value | int) -> Value:
     """The data of one operand (`group` "args") or result ("rets")."""
-    buffers = frame.start.code.pointer(frame[group][group]).to(np.dtype(np.int64))
-    return Record(buffers[index], BUFFER)["data"]
+    return Record(_member(frame, group, index), BUFFER)["data"]
+
+
+def integer_attribute(frame: Record, index: int) -> Value:
+    """An int64 attribute, by its place in the order of their names."""
+    return frame.start.code.pointer(Record(_member(frame, "attrs", index), SCALAR)["value"]).to(I64)[0]
+
+
+def _member(frame: Record, group: str, index: Value | int) -> Value:
+    return frame.start.code.pointer(frame[group][group]).to(I64)[index]
+
+
+def c_string(code: Function, text: str, size: int = 0) -> Pointer:
+    """Text on the stack, with room to grow to `size` bytes."""
+    characters = np.frombuffer(text.encode() + b"\0", U8)
+    string = code.stack(U8, max(size, len(characters)))
+    string.store(code.vector(characters, U8))
+    return string
+
+
+def fail(frame: Record, message: Pointer) -> None:
+    """Returns from the handler with an XLA error."""
+    frame.start.code.leave(call_api(frame["api"], "Error_Create", message=message, errc=ERROR_INTERNAL)[0])

@@ -13,6 +13,7 @@ from jaxops.kernels.cuda import driver
 from jaxops.kernels.cuda import runtime as cuda_runtime
 from jaxops.kernels.cuda.kernel import write_kernel
 from jaxops.kernels.cuda.launches import launches
+from jaxops.kernels.ffi_target import Keep
 from jaxops.kernels.problem import Problem
 from layouts import jax_compat
 
@@ -44,16 +45,16 @@ def why_not_here(ctx: jax_compat.LoweringContext) -> str | None:
     return None
 
 
-def run_resize(platform: str, problem: Problem, x: jax.Array, *operands: jax.Array) -> jax.Array:
+def run_resize(keep: Keep, platform: str, problem: Problem, x: jax.Array, *operands: jax.Array) -> jax.Array:
     if platform == "cpu":
         target = host_target()
         assert target is not None
-        return cpu_runtime.call(resize_kernel(problem, target), _result_type(problem), x, *operands)
+        return cpu_runtime.call(keep, resize_kernel(problem, target), _result_type(problem), x, *operands)
     gpu = driver.gpu_or_reason()
     assert not isinstance(gpu, str)
     for plan in launches(problem, gpu):
         inputs = x, *map(jax.numpy.broadcast_to, operands, plan.problem.operand_shapes)
-        x = cuda_runtime.call(write_kernel(plan, gpu), _result_type(plan.problem), *inputs)
+        x = cuda_runtime.call(keep, write_kernel(plan, gpu), _result_type(plan.problem), *inputs)
     return x
 
 

@@ -35,7 +35,7 @@ def _result_type(*arguments: ShapedArray, layer: Layer) -> ShapedArray:
     return ShapedArray(layer.target.physical_shape(layer.output_shape), layer.post_ops.dtype)
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _jitted(layer: Layer) -> Callable[..., jax.Array]:
     return jax.jit(functools.partial(apply_layer, layer))
 
@@ -54,7 +54,10 @@ def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
         logging.vlog(1, "jaxops: %s runs as plain JAX, since %s", layer, reason)
         return _lower(ctx, *arguments, layer=layer)
     call = functools.partial(
-        runtime.call, layer_kernel(layer, target), jax.ShapeDtypeStruct(result.shape, result.dtype)
+        runtime.call,
+        jax_compat.keeper(ctx),
+        layer_kernel(layer, target),
+        jax.ShapeDtypeStruct(result.shape, result.dtype),
     )
     return jax_compat.lower_function(ctx, call, *arguments)
 

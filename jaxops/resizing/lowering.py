@@ -93,7 +93,7 @@ def _lower_on(
         with jax.enable_x64(True):
             for problem in Problem.chain(x.shape, x.dtype, resampling, steps, shapes):
                 broadcast = map(jnp.broadcast_to, operands, problem.operand_shapes)
-                x = platforms.run_resize(platform, problem, x, *broadcast)
+                x = platforms.run_resize(jax_compat.keeper(ctx), platform, problem, x, *broadcast)
         return x
 
     return jax_compat.lower_function(ctx, kernels, *args)

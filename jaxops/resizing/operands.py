@@ -1,6 +1,5 @@
 """The kinds of data that `resize` and `interpolate` take. Shapes and axis numbers are logical."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from jaxops.quantization.conversions import dequantize, quantize
 from jaxops.quantization.tensor import QTensor
 from jaxops.resizing.primitive import apply_resampling, resized_type
 from jaxops.resizing.resampling import Pass, Resampling
-from layouts import Blocked
+from layouts import Blocked, jax_compat
 from layouts.definition import real_lanes
 from layouts.jax_compat import Tracer
 from layouts.layout import logical_order
@@ -54,7 +53,7 @@ def _values(x: Any) -> Any:
     return x.values if isinstance(x, QTensor) else x
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _jitted(resampling: Resampling) -> Callable[[Any], Any]:
     def resize(x: Any) -> Any:
         return _resample_container(x, resampling)

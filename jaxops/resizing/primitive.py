@@ -23,7 +23,7 @@ def apply_resampling(x: jax.Array | np.ndarray, resampling: Resampling) -> jax.A
     return _jitted(resampling, current_backend())(x)
 
 
-@functools.lru_cache(maxsize=1024)
+@jax_compat.cached(1024)
 def _jitted(resampling: Resampling, backend: str) -> Callable[..., jax.Array]:
     def resize(x: jax.Array) -> jax.Array:
         return resize_p.bind(x, resampling=resampling, backend=backend)

@@ -1,4 +1,4 @@
-"""The generated code that every CPU handler calls: it spreads a kernel's tasks over XLA's own threads.
+"""The generated FFI handler for CPU kernels. It spreads a kernel's tasks over XLA's own threads.
 
 The thread that XLA calls on and some helpers from XLA's pool claim runs of tasks, from a share of their own
 and then from the others'. Whoever finishes the last run completes XLA's future, so nothing ever depends on
@@ -8,7 +8,6 @@ Waking a thread takes as long as a small layer of a network. So a helper that ru
 briefly at a mailbox, where the next kernel can hand it a job. Every wait has a deadline.
 """
 
-import functools
 import mmap
 import time
 from collections.abc import Callable
@@ -16,18 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.kernels import compiler
 from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.ffi_layout import (
-    CALL_FRAME,
     MAX_BUFFERS,
     Record,
-    answer_metadata_query,
     buffer_address,
     call_api,
 )
-from jaxops.kernels.ir.function import Function, Module
-from jaxops.kernels.ir.values import BOOL, I32, I64, Pointer, Value, maximum, minimum
+from jaxops.kernels.ir import atomics
+from jaxops.kernels.ir.function import Function
+from jaxops.kernels.ir.values import I32, I64, Pointer, Value, maximum, minimum
 
 _MAX_SHARES = 32
 _HUGE_PAGE = 2 << 20
@@ -48,22 +45,14 @@ _JOB = np.dtype(
 )
 
 
-@functools.cache
-def dispatcher(machine: compiler.Machine) -> int:
-    """The address of `XLA_FFI_Error* dispatch(XLA_FFI_CallFrame*, kernel)`."""
-    module = Module()
+def emit_dispatch(frame: Record, kernel: Value) -> None:
+    """Writes the body of the FFI handler, and the functions that it shares with its helpers."""
+    code, module = frame.start.code, frame.start.code.module
+    mailboxes = f"[{_MAILBOXES * _MAILBOX_SPACING} x i64] zeroinitializer, align 64"
+    module.declarations["mailboxes"] = f"@mailboxes = internal global {mailboxes}"
     _emit_work(module.function("work", None, I64))
     _emit_help(module.function("help", None))
-    _emit_dispatch(module.function("dispatch", None, None, returns="i64"))
-    mailboxes = (
-        f"@mailboxes = internal global [{_MAILBOXES * _MAILBOX_SPACING} x i64] zeroinitializer, align 64"
-    )
-    return compiler.load(f"{mailboxes}\n{module}", machine, "dispatch")[0]
 
-
-def _emit_dispatch(code: Function) -> None:
-    frame, kernel = Record(code.parameters[0], CALL_FRAME), code.parameters[1]
-    answer_metadata_query(frame)
     api, constants, scratch = frame["api"], buffer_address(frame, "args", 0), buffer_address(frame, "rets", 1)
     schedule, job = Record(constants, _SCHEDULE), Record.on_stack(code, _JOB)
     job.update(api=api, kernel=kernel, constants=constants, scratch=scratch)
@@ -98,13 +87,13 @@ def _share_job(frame: Record, template: Record) -> None:
         job.update(future=created["future"])
         frame.update(future=created["future"])
         for worker in code.range(1, template["workers"]):
-            with code.when(~_exchange(_mailbox(worker), _WAITING, job.start.address())):
+            with code.when(~atomics.replace(_mailbox(worker), _WAITING, job.start.address())):
                 task = {"ctx": frame["ctx"], "task": Pointer(code, "@help"), "data": job.start}
                 with code.when(~_succeeds(api, "ThreadPool_Schedule", **task)):
-                    _add_atomically(job.field("owners"), -1)
+                    atomics.add(job.field("owners"), -1)
         code.call("work", job.start, code.constant(0))
         # If the future is ready on return, XLA goes on in this thread, whose cache holds its share.
-        _wait(code, _STRAGGLER_NANOSECONDS, lambda: _load_atomically(job.field("is_done")).differs(0))
+        _wait(code, _STRAGGLER_NANOSECONDS, lambda: atomics.load(job.field("is_done")).differs(0))
         _release(job)
         code.leave(code.constant(0))
 
@@ -113,24 +102,24 @@ def _emit_help(code: Function) -> None:
     current = code.variable(code.parameters[0].address())
     with code.repeat() as go_on:
         job = Record(current.value, _JOB)
-        worker = _add_atomically(job.field("joined"), 1)
+        worker = atomics.add(job.field("joined"), 1)
         code.call("work", job.start, worker)
         mailbox = _mailbox(worker)
 
         def has_mail() -> Value:
-            return _load_atomically(mailbox).differs(_WAITING)
+            return atomics.load(mailbox).differs(_WAITING)
 
-        lingers = _exchange(mailbox, _NOBODY, _WAITING)
+        lingers = atomics.replace(mailbox, _NOBODY, _WAITING)
         with code.when(lingers):
             _wait(
                 code,
                 _STRAGGLER_NANOSECONDS,
-                lambda: has_mail() | _load_atomically(job.field("is_done")).differs(0),
+                lambda: has_mail() | atomics.load(job.field("is_done")).differs(0),
             )
             _wait(code, _LINGER_NANOSECONDS, has_mail)
         _release(job)
         go_on(lingers)
-        current.value = code.constant(_NOBODY).derive(f"atomicrmw xchg {mailbox}, i64 {_NOBODY} acq_rel")
+        current.value = atomics.update("xchg", mailbox, _NOBODY)
         go_on(current.value.differs(_WAITING))
 
 
@@ -145,18 +134,16 @@ def _emit_work(code: Function) -> None:
         claimed = job.field("claimed") + share
         with code.repeat() as go_on:
             # Long runs keep neighbouring tasks on one core, and short ones at the end even out the load.
-            remaining = end - start - _load_atomically(claimed)
+            remaining = end - start - atomics.load(claimed)
             go_on(remaining > 0)
             count = maximum(remaining // 3, 1)
-            first = start + _add_atomically(claimed, count)
+            first = start + atomics.add(claimed, count)
             go_on(first < end)
             stop = minimum(first + count, end)
             _run(job, scratch, first, stop)
-            with code.when(
-                (_add_atomically(job.field("finished"), stop - first) + stop - first).equals(tasks)
-            ):
+            with code.when((atomics.add(job.field("finished"), stop - first) + stop - first).equals(tasks)):
                 _succeeds(job["api"], "Future_SetAvailable", future=job["future"])
-                _add_atomically(job.field("is_done"), 1)
+                atomics.add(job.field("is_done"), 1)
 
 
 def _run(job: Record, scratch: Value, first: Value, stop: Value) -> None:
@@ -166,7 +153,7 @@ def _run(job: Record, scratch: Value, first: Value, stop: Value) -> None:
 
 
 def _release(job: Record) -> None:
-    with job.start.code.when(_add_atomically(job.field("owners"), -1).equals(1)):
+    with job.start.code.when(atomics.add(job.field("owners"), -1).equals(1)):
         job.start.code.call("free", job.start)
 
 
@@ -187,23 +174,6 @@ def _wait(code: Function, nanoseconds: int, is_over: Callable[[], Value]) -> Non
         go_on(~is_over())
         go_on(now() < deadline)
         code.call("sched_yield", like=status)
-
-
-def _load_atomically(address: Pointer) -> Value:
-    return address.code.constant(0).derive(f"load atomic i64, {address} acquire, align 8")
-
-
-def _add_atomically(counter: Pointer, amount: Value | int) -> Value:
-    """Returns the value before."""
-    addend = counter.code.value(amount)
-    return addend.derive(f"atomicrmw add {counter}, {addend} acq_rel")
-
-
-def _exchange(address: Pointer, expected: int, new: Value | int) -> Value:
-    """Stores `new` if `expected` is there, and returns whether it was."""
-    code = address.code
-    outcome = code.assign(f"cmpxchg {address}, i64 {expected}, {code.value(new)} acq_rel acquire")
-    return code.constant(False, BOOL).derive(f"extractvalue {{i64, i1}} {outcome}, 1")
 
 
 def _succeeds(api: Value, function: str, **arguments: Any) -> Value:

@@ -1,11 +1,10 @@
-"""Runs CPU kernels as XLA FFI targets, on XLA's own threads, with no Python at run time.
+"""Runs CPU kernels through XLA's FFI, on XLA's own threads, with no Python at run time.
 
 A kernel is `void kernel(i64* buffers, i8* constants, i8* scratch, i64 first_task, i64 stop_task)`, where
 `buffers` holds the addresses of the result and then of the inputs.
 """
 
-import ctypes
-import threading
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -13,11 +12,11 @@ import numpy as np
 
 from jaxops.kernels import compiler
 from jaxops.kernels.cpu import allocator
-from jaxops.kernels.cpu.dispatch import dispatcher
+from jaxops.kernels.cpu.dispatch import emit_dispatch
 from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
+from jaxops.kernels.ffi_target import FfiTarget, Keep
 from jaxops.kernels.ir.constants import Constants
-from jaxops.kernels.ir.function import Module
 from jaxops.kernels.ir.values import I64, Pointer
 
 
@@ -52,28 +51,15 @@ class KernelWriter:
             return self.code.pointer(self._buffers.to(I64)[index]).to(dtype)
 
 
-def call(kernel: Kernel, result: jax.ShapeDtypeStruct, *inputs: jax.Array) -> jax.Array:
+_TARGET = FfiTarget("cpu", emit_dispatch)
+
+
+def call(keep: Keep, kernel: Kernel, result: jax.ShapeDtypeStruct, *inputs: jax.Array) -> jax.Array:
     """Calls `kernel` from a lowering rule."""
     allocator.expect_result(kernel.schedule.result_bytes)
     scratch = jax.ShapeDtypeStruct((kernel.schedule.workers, kernel.schedule.scratch_bytes), np.uint8)
-    return jax.ffi.ffi_call(_register(kernel), (result, scratch))(kernel.constants, *inputs)[0]
-
-
-_registered: set[str] = set()
-_registering = threading.Lock()
-
-
-def _register(kernel: Kernel) -> str:
-    """Targets are named after their code, so equal kernels compile once and JAX's caches stay right."""
-    machine = kernel.target.machine
-    name = f"jaxops_{compiler.fingerprint(kernel.source, machine)}"
-    with _registering:
-        if name not in _registered:
-            handler = Module().function("handler", None, returns="i64")
-            dispatch = handler.pointer(handler.constant(dispatcher(machine)))
-            arguments = handler.parameters[0], Pointer(handler, "@kernel")
-            handler.leave(handler.call(dispatch, *arguments, like=handler.constant(0)))
-            (address,) = compiler.load(f"{kernel.source}\n{handler.module}", machine, "handler")
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
-            _registered.add(name)
-    return name
+    code = kernel.source, kernel.target.machine
+    load = functools.partial(compiler.Library, *code, "kernel")
+    return _TARGET.call(
+        keep, compiler.fingerprint(*code), load, (result, scratch), kernel.constants, *inputs
+    )[0]

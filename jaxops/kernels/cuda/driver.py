@@ -1,5 +1,6 @@
 """NVIDIA's driver library, which is all that kernels need of CUDA."""
 
+import contextlib
 import ctypes
 import functools
 
@@ -9,6 +10,7 @@ _LIBRARY = "libcuda.so.1"
 _OLDEST_VERSION = 12_000  # the first that loads code for all devices at once
 _PROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES = 5, 6
+_LIBRARY_BYTES, _BYTES_PER_CHARACTER = 100_000, 4  # what the driver keeps for a kernel and its PTX
 
 
 class DriverError(RuntimeError):
@@ -23,7 +25,7 @@ def gpu_or_reason() -> Gpu | str:
         if version < _OLDEST_VERSION:
             return f"CUDA kernels need a driver for CUDA 12 or newer, and this one is for {version // 1000}"
         _call("cuInit", 0)
-        gpus = [_describe(_query("cuDeviceGet", number)) for number in range(_query("cuDeviceGetCount"))]
+        gpus = list(map(_describe, _devices()))
     except (OSError, DriverError) as error:
         return f"NVIDIA's driver is not usable ({error})"
     if not gpus:
@@ -36,25 +38,54 @@ def gpu_or_reason() -> Gpu | str:
     return oldest
 
 
-def load_kernel(ptx: str) -> int:
-    """Loads `ptx` for good. The handle belongs to no device: a launch runs it on its stream's."""
-    library, kernel, log = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.create_string_buffer(4096)
-    options = (ctypes.c_int * 2)(_JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES)
-    values = (ctypes.c_void_p * 2)(ctypes.addressof(log), len(log))
-    text = ptx.encode()
-    _in_use.append((text, log, options, values))
-    try:
-        _call("cuLibraryLoadData", ctypes.byref(library), text, options, values, 2, None, None, 0)
-        _call("cuLibraryGetKernel", ctypes.byref(kernel), library, b"kernel")
-    except DriverError as error:
-        raise DriverError(
-            f"{error} {log.value.decode(errors='replace')}; JAXOPS_BACKEND=xla runs without generated kernels"
-        ) from None
-    return kernel.value or 0
+class Library:
+    """One kernel's PTX in the driver. Its `entry` belongs to no device: a launch runs it on its stream's."""
+
+    def __init__(self, ptx: str) -> None:
+        self._handle, kernel, log = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.create_string_buffer(1024)
+        options = (ctypes.c_int * 2)(_JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES)
+        values = (ctypes.c_void_p * 2)(ctypes.addressof(log), len(log))
+        self._jit_options = options, values, log  # the driver compiles again for a context that is made later
+        try:
+            _call(
+                "cuLibraryLoadData",
+                ctypes.byref(self._handle),
+                ptx.encode(),
+                options,
+                values,
+                2,
+                None,
+                None,
+                0,
+            )
+            _call("cuLibraryGetKernel", ctypes.byref(kernel), self._handle, b"kernel")
+            _load_on_active_devices(kernel)
+        except DriverError as error:
+            self.close()
+            details = log.value.decode(errors="replace")
+            raise DriverError(
+                f"{error} {details}; JAXOPS_BACKEND=xla runs without generated kernels"
+            ) from None
+        self.entry = kernel.value or 0
+        self.size = _LIBRARY_BYTES + _BYTES_PER_CHARACTER * len(ptx)
+
+    def close(self) -> None:
+        if self._handle:
+            _library().cuLibraryUnload(self._handle)
 
 
-# The driver may compile as late as the first launch on each device.
-_in_use: list[object] = []
+def _load_on_active_devices(kernel: ctypes.c_void_p) -> None:
+    """A load at the first launch may wait for running kernels, such as a collective that waits for us."""
+    for device in _devices():
+        flags, is_active, context = ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
+        _call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(is_active))
+        if is_active:
+            with contextlib.ExitStack() as undo:
+                _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+                undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+                _call("cuCtxPushCurrent_v2", context)
+                undo.callback(_call, "cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+                _call("cuKernelGetFunction", ctypes.byref(ctypes.c_void_p()), kernel)
 
 
 def address_of(function: str) -> int:
@@ -77,6 +108,10 @@ def _query(function: str, *arguments: int) -> int:
     answer = ctypes.c_int()
     _call(function, ctypes.byref(answer), *arguments)
     return answer.value
+
+
+def _devices() -> list[int]:
+    return [_query("cuDeviceGet", number) for number in range(_query("cuDeviceGetCount"))]
 
 
 def _describe(device: int) -> Gpu:

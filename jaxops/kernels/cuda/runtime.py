@@ -1,70 +1,44 @@
-"""Runs CUDA kernels as XLA FFI targets, on XLA's stream, with no Python at run time.
+"""Runs CUDA kernels through XLA's FFI, on XLA's stream, with no Python at run time.
 
-A handler only launches: it allocates nothing and waits for nothing, so XLA may record it in a CUDA graph.
+The handler only launches: it allocates nothing and waits for nothing, so XLA may record it in a CUDA graph.
 """
 
-import ctypes
-import functools
-import threading
+from typing import Any
 
 import jax
-import numpy as np
 
 from jaxops.kernels import compiler
 from jaxops.kernels.cuda import driver
 from jaxops.kernels.cuda.device import VECTOR_BYTES, Kernel
 from jaxops.kernels.ffi_layout import (
-    CALL_FRAME,
     COMMAND_BUFFER_COMPATIBLE,
-    ERROR_INTERNAL,
     MAX_BUFFERS,
     Record,
-    answer_metadata_query,
     buffer_address,
+    c_string,
     call_api,
+    fail,
+    integer_attribute,
 )
-from jaxops.kernels.ir.function import Function, Module
-from jaxops.kernels.ir.values import I32, I64, U8, Pointer, Value
+from jaxops.kernels.ffi_target import FfiTarget, Keep
+from jaxops.kernels.ir.function import Function
+from jaxops.kernels.ir.values import I32, I64, Pointer, Value
 
 _MESSAGE_BYTES = 256
 
 
-def call(kernel: Kernel, result: jax.ShapeDtypeStruct, *inputs: jax.Array) -> jax.Array:
+def call(keep: Keep, kernel: Kernel, result: jax.ShapeDtypeStruct, *inputs: jax.Array) -> jax.Array:
     """Calls `kernel` from a lowering rule."""
-    return jax.ffi.ffi_call(_register(kernel), result)(kernel.tables, *inputs)
+
+    def load() -> driver.Library:
+        return driver.Library(compiler.assembly(kernel.source, kernel.machine))
+
+    key, (blocks, threads, _) = compiler.fingerprint(kernel.source, kernel.machine), kernel.launch
+    return _TARGET.call(keep, key, load, result, kernel.tables, *inputs, blocks=blocks, threads=threads)
 
 
-_registered: set[str] = set()
-_registering = threading.Lock()
-
-
-def _register(kernel: Kernel) -> str:
-    """Targets are named after their code, so equal kernels compile once and JAX's caches stay right."""
-    name = f"jaxops_{compiler.fingerprint(f'{kernel.launch}{kernel.source}', kernel.machine)}"
-    with _registering:
-        if name not in _registered:
-            handler = ctypes.c_void_p(handler_for(kernel))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="CUDA")
-            _registered.add(name)
-    return name
-
-
-def handler_for(kernel: Kernel) -> int:
-    """The address of an FFI handler that launches `kernel`."""
-    function = driver.load_kernel(compiler.assembly(kernel.source, kernel.machine))
-    dispatch = _dispatcher(driver.address_of("cuLaunchKernel"), driver.address_of("cuGetErrorName"))
-    code = Module().function("handler", None, returns="i64")
-    sizes = (code.constant(size, I32) for size in (kernel.launch.blocks, kernel.launch.threads))
-    arguments = code.parameters[0], code.constant(function), *sizes
-    code.leave(code.call(code.pointer(code.constant(dispatch)), *arguments, like=code.constant(0)))
-    return compiler.load(str(code.module), compiler.host_machine(), "handler")[0]
-
-
-@functools.cache
-def _dispatcher(launch_kernel: int, get_error_name: int) -> int:
-    code = Module().function("dispatch", None, I64, I32, I32, returns="i64")
-    frame, (function, blocks, threads) = Record(code.parameters[0], CALL_FRAME), code.parameters[1:]
-    answer_metadata_query(frame, COMMAND_BUFFER_COMPATIBLE)
+def emit_launch(frame: Record, kernel: Value) -> None:
+    code = frame.start.code
     error, answer = call_api(frame["api"], "Stream_Get", ctx=frame["ctx"], stream=0)
     with code.when(error.differs(0)):
         code.leave(error)
@@ -77,32 +51,29 @@ def _dispatcher(launch_kernel: int, get_error_name: int) -> int:
         parameters[index] = (buffers + index).address()
         # A misaligned access would ruin the device's context for the rest of the process.
         with code.when((buffers[index] % VECTOR_BYTES).differs(0)):
-            _fail(frame, _text(code, f"a buffer is not aligned to {VECTOR_BYTES} bytes"))
+            _fail(frame, c_string(code, f"a buffer is not aligned to {VECTOR_BYTES} bytes"))
 
+    blocks, threads = (integer_attribute(frame, index).resized(I32) for index in (1, 2))
     one, zero = code.constant(1, I32), code.constant(0, I32)
-    arguments = function, blocks, one, one, threads, one, one, zero, answer["stream"], parameters
-    status = code.call(code.pointer(code.constant(launch_kernel)), *arguments, code.constant(0), like=zero)
+    arguments = kernel, blocks, one, one, threads, one, one, zero, answer["stream"], parameters
+    status = _call_driver(code, "cuLaunchKernel", *arguments, code.constant(0))
     with code.when(status.differs(0)):
         name = code.stack(I64, 1)
-        unknown = code.call(code.pointer(code.constant(get_error_name)), status, name, like=zero)
-        with code.when(unknown.differs(0)):
-            _fail(frame, _text(code, "an unknown CUDA error"))
+        with code.when(_call_driver(code, "cuGetErrorName", status, name).differs(0)):
+            _fail(frame, c_string(code, "an unknown CUDA error"))
         _fail(frame, code.pointer(name[0]))
-    return compiler.load(str(code.module), compiler.host_machine(), "dispatch")[0]
 
 
-def _text(code: Function, text: str, size: int = 0) -> Pointer:
-    """A C string on the stack, with room to grow to `size` bytes."""
-    characters = np.frombuffer(text.encode() + b"\0", U8)
-    string = code.stack(U8, max(size, len(characters)))
-    string.store(code.vector(characters, U8))
-    return string
+_TARGET = FfiTarget("CUDA", emit_launch, COMMAND_BUFFER_COMPATIBLE)
+
+
+def _call_driver(code: Function, function: str, *arguments: Any) -> Value:
+    address = code.pointer(code.constant(driver.address_of(function)))
+    return code.call(address, *arguments, like=code.constant(0, I32))
 
 
 def _fail(frame: Record, cause: Pointer) -> None:
-    """Returns from the handler with an XLA error."""
     code, opening = frame.start.code, "jaxops could not launch a resize kernel: "
-    message = _text(code, opening, _MESSAGE_BYTES)
-    room: Value = code.constant(_MESSAGE_BYTES - len(opening) - 1)
-    code.call("strncat", message, cause, room, like=message)
-    code.leave(call_api(frame["api"], "Error_Create", message=message, errc=ERROR_INTERNAL)[0])
+    message = c_string(code, opening, _MESSAGE_BYTES)
+    code.call("strncat", message, cause, code.constant(_MESSAGE_BYTES - len(opening) - 1), like=message)
+    fail(frame, message)

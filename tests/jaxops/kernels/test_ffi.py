@@ -22,6 +22,9 @@ def test_offsets_are_those_that_a_compiler_finds_in_the_header():
                 lines.append(f"static_assert(offsetof(XLA_FFI_{name}, {member}) == {offset});")
     lines.append(f"static_assert(XLA_FFI_Error_Code_INTERNAL == {ffi_layout.ERROR_INTERNAL});")
     lines.append(f"static_assert(XLA_FFI_Extension_Metadata == {ffi_layout.METADATA_EXTENSION});")
+    lines.append(f"static_assert(XLA_FFI_ExecutionStage_INSTANTIATE == {ffi_layout.STAGE_INSTANTIATE});")
+    traits = "XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE"
+    lines.append(f"static_assert({traits} == {ffi_layout.COMMAND_BUFFER_COMPATIBLE});")
     command = [
         "c++",
         "-std=c++17",

@@ -1,6 +1,5 @@
 """Writes a layer's kernel. A task is one group of output channels in one box of one image."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,14 +19,14 @@ from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import F32, I32, Value, minimum
 from jaxops.layers.definition import Inputs
 from jaxops.layers.layer import Layer, Shape, Slide
-from layouts import Layout
+from layouts import Layout, jax_compat
 
 _CYCLES_PER_BYTE = 0.04
 # int8 layers are short and follow each other, so threads are awake, and less work is worth sharing.
 _INTEGER_SHARING = 3
 
 
-@functools.lru_cache(maxsize=128)
+@jax_compat.cached(128)
 def layer_kernel(layer: Layer, target: Target) -> Kernel:
     return write_kernel(best_plan(as_one_row(layer), target))
 

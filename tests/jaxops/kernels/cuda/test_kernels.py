@@ -24,7 +24,7 @@ def launch(plan, *inputs):
     kernel = write_kernel(plan, driver.gpu_or_reason())
     result = jax.ShapeDtypeStruct(plan.problem.output_shape, plan.problem.post_ops.dtype)
     with jax.enable_x64(True):
-        return np.asarray(jax.jit(lambda *arrays: runtime.call(kernel, result, *arrays))(*inputs))
+        return np.asarray(jax.jit(lambda *arrays: runtime.call([].append, kernel, result, *arrays))(*inputs))
 
 
 each_runner = pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_a_failed_launch_is_an_error_that_leaves_the_gpu_usable():
     kernel = write_kernel(launches(resize_problem(x, (3,), (0,)), gpu)[0], gpu)
     too_wide = replace(kernel, launch=kernel.launch._replace(threads=2048))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"jaxops could not launch.*CUDA_ERROR"):
-        jax.jit(lambda x: runtime.call(too_wide, jax.ShapeDtypeStruct((3,), x.dtype), x))(
+        jax.jit(lambda x: runtime.call([].append, too_wide, jax.ShapeDtypeStruct((3,), x.dtype), x))(
             x
         ).block_until_ready()
     assert jaxops.resize(x, 3).tolist() == [0, 1, 2]

@@ -2,7 +2,10 @@
 
 import ctypes
 import re
+import subprocess
+from collections import OrderedDict
 from ctypes import CFUNCTYPE, c_int, c_int64, c_uint
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -10,15 +13,13 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops.kernels import ffi_layout, platforms
+from jaxops.kernels import cache, compiler, ffi_layout, platforms
 from jaxops.kernels.cuda import driver, runtime
-from jaxops.kernels.cuda.kernel import write_kernel
-from jaxops.kernels.cuda.launches import launches
-from tests.jaxops.kernels.cuda.emulator import HOPPER
-from tests.jaxops.kernels.problems import resize_problem
+from jaxops.kernels.ir.function import Module
 
 X = np.zeros((2, 30, 40, 3), np.float32)
-KERNEL, ERROR = 0x1230, 0x4560
+KERNEL, ERROR, BLOCKS, THREADS = 0x1230, 0x4560, 77, 128
+HEADERS = Path("/usr/local/cuda/include")
 _OUT_OF_RESOURCES = ctypes.create_string_buffer(b"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
 
 
@@ -29,7 +30,7 @@ def word(address):
 class FakeDriver:
     def __init__(self):
         self.version, self.capabilities, self.status, self.load_status = 13_000, [90, 80], 0, 0
-        self.loaded, self.launched = [], []
+        self.loaded, self.launched, self.unloaded, self.contexts, self.prepared = [], [], 0, [], []
         self.cuLaunchKernel = CFUNCTYPE(c_int, c_int64, *[c_uint] * 7, *[c_int64] * 3)(self._launch)
         self.cuGetErrorName = CFUNCTYPE(c_int, c_int, ctypes.c_void_p)(self._name)
 
@@ -51,10 +52,32 @@ class FakeDriver:
 
     def cuLibraryLoadData(self, library, text, *options):
         self.loaded.append(text.decode())
+        library._obj.value = len(self.loaded)
         return self.load_status
 
     def cuLibraryGetKernel(self, kernel, library, name):
         kernel._obj.value = KERNEL
+
+    def cuLibraryUnload(self, library):
+        self.unloaded += 1
+
+    def cuDevicePrimaryCtxGetState(self, device, flags, is_active):
+        is_active._obj.value = device == 1
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context._obj.value = device
+
+    def cuDevicePrimaryCtxRelease_v2(self, device):
+        return 0
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append(context.value)
+
+    def cuCtxPopCurrent_v2(self, context):
+        self.contexts.pop()
+
+    def cuKernelGetFunction(self, function, kernel):
+        self.prepared.append((kernel.value, *self.contexts))
 
     def _launch(self, function, *arguments):
         *sizes, stream, parameters, extra = arguments
@@ -72,8 +95,8 @@ def fake(monkeypatch):
     fake = FakeDriver()
     monkeypatch.setattr(driver, "_library", lambda: fake)
     monkeypatch.setattr(driver, "gpu_or_reason", driver.gpu_or_reason.__wrapped__)
-    monkeypatch.setattr(runtime, "_registered", set())
-    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *args, **kwargs: None)
+    monkeypatch.setattr(cache, "_loaded", OrderedDict())
+    monkeypatch.setattr(runtime._TARGET, "_register", lambda: None)
     yield fake
     jax.clear_caches()
 
@@ -93,8 +116,11 @@ def struct(layout, **fields):
     return array
 
 
-def call_handler(handler, stream, tables, result, x):
+def call_handler(stream, tables, result, x):
     """Calls as XLA does, and returns the message of the error that the handler made, if any."""
+    code = Module().function("handler", None, returns="i64")
+    runtime.emit_launch(ffi_layout.Record(code.parameters[0], ffi_layout.CALL_FRAME), code.constant(KERNEL))
+    (handler,) = compiler.load(str(code.module), compiler.host_machine(), "handler")
     messages = []
 
     @CFUNCTYPE(c_int64, c_int64)
@@ -117,13 +143,47 @@ def call_handler(handler, stream, tables, result, x):
     frame = struct(ffi_layout.CALL_FRAME, api=api.ctypes.data)
     frame["args"]["size"], frame["args"]["args"] = 2, pointers.ctypes.data
     frame["rets"]["size"], frame["rets"]["rets"] = 1, pointers[2:].ctypes.data
+    numbers = np.array([0, BLOCKS, THREADS])
+    scalars = [struct(ffi_layout.SCALAR, value=numbers[index:].ctypes.data) for index in range(3)]
+    attributes = np.array([each.ctypes.data for each in scalars])
+    frame["attrs"]["attrs"] = attributes.ctypes.data
     assert CFUNCTYPE(c_int64, c_int64)(handler)(frame.ctypes.data) == (ERROR if messages else 0)
     return messages[0] if messages else None
 
 
-@pytest.fixture
-def kernel():
-    return write_kernel(launches(resize_problem(X, (50, 21), (1, 2)), HOPPER)[0], HOPPER)
+@pytest.mark.skipif(not (HEADERS / "cuda.h").exists(), reason="needs NVIDIA's header")
+def test_constants_and_calls_are_those_of_nvidias_header():
+    names = {
+        "JIT_ERROR_LOG_BUFFER": driver._JIT_ERROR_LOG,
+        "JIT_ERROR_LOG_BUFFER_SIZE_BYTES": driver._JIT_ERROR_LOG_BYTES,
+        "DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": driver._PROCESSOR_COUNT,
+        "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": driver._CAPABILITY_MAJOR,
+        "DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": driver._CAPABILITY_MINOR,
+    }
+    lines = ["#include <cuda.h>", "#include <string_view>", "#define TEXT(x) #x", "#define SYMBOL(x) TEXT(x)"]
+    lines += [f"static_assert(CU_{name} == {value});" for name, value in names.items()]
+    # The header maps some names to newer symbols, and the older ones are still in the library.
+    for symbol in re.findall(
+        r'"(cu[A-Z]\w+)"', Path(driver.__file__).read_text() + Path(runtime.__file__).read_text()
+    ):
+        name = symbol.removesuffix("_v2")
+        lines.append(f'static_assert(sizeof(&{name}) && std::string_view(SYMBOL({name})) == "{symbol}");')
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-I", HEADERS, "-xc++", "-"]
+    compiled = subprocess.run(command, input="\n".join(lines), text=True, capture_output=True)
+    assert compiled.returncode == 0, compiled.stderr
+
+
+def test_a_kernel_is_loaded_on_the_devices_in_use_before_its_first_launch(fake):
+    lowered_for_cuda(resize)
+    assert fake.prepared == [(KERNEL, 1)] and not fake.contexts
+
+
+def test_a_kernel_that_no_program_needs_is_unloaded(fake, monkeypatch):
+    monkeypatch.setenv("JAXOPS_CACHE_MB", "0")
+    lowered_for_cuda(resize)
+    jax.clear_caches()
+    lowered_for_cuda(lambda x: resize(x.astype(np.float16)))
+    assert (len(fake.loaded), fake.unloaded) == (2, 1)
 
 
 def test_forward_and_backward_are_one_call_each_for_the_oldest_gpu(fake):
@@ -132,26 +192,25 @@ def test_forward_and_backward_are_one_call_each_for_the_oldest_gpu(fake):
     assert len(fake.loaded) == 2 and all(".target sm_80" in ptx for ptx in fake.loaded)
 
 
-def test_each_launch_goes_to_the_stream_that_xla_gives_it(fake, kernel):
-    handler, (blocks, threads, _) = runtime.handler_for(kernel), kernel.launch
+def test_each_launch_goes_to_the_stream_that_xla_gives_it(fake):
     for stream in (0xA0, 0xB0):
-        assert call_handler(handler, stream, 0x100, 0x200, 0x300) is None
+        assert call_handler(stream, 0x100, 0x200, 0x300) is None
         assert fake.launched.pop() == (
             KERNEL,
-            [blocks, 1, 1, threads, 1, 1, 0],
+            [BLOCKS, 1, 1, THREADS, 1, 1, 0],
             stream,
             [0x100, 0x200, 0x300],
             0,
         )
 
 
-def test_a_failed_launch_is_an_xla_error(fake, kernel):
+def test_a_failed_launch_is_an_xla_error(fake):
     fake.status = 701
-    assert "LAUNCH_OUT_OF_RESOURCES" in call_handler(runtime.handler_for(kernel), 1, 0x100, 0x200, 0x300)
+    assert "LAUNCH_OUT_OF_RESOURCES" in call_handler(1, 0x100, 0x200, 0x300)
 
 
-def test_a_misaligned_buffer_is_an_error_before_any_launch(fake, kernel):
-    assert "not aligned" in call_handler(runtime.handler_for(kernel), 1, 0x100, 0x200, 0x304)
+def test_a_misaligned_buffer_is_an_error_before_any_launch(fake):
+    assert "not aligned" in call_handler(1, 0x100, 0x200, 0x304)
     assert not fake.launched
 
 
