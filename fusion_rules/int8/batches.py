@@ -1,6 +1,8 @@
 """Reads calibration batches once, checks each, and keeps a few."""
 
+import contextlib
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layouts import jax_compat
+from layouts.arrays import as_array, is_foreign_array
 
 _KEPT_EXAMPLES = 16
 _QUIET_SECONDS = 5.0
@@ -38,8 +41,7 @@ class Batches:
     def __init__(self, batches: Iterable[Any]) -> None:
         if hasattr(batches, "shape") or isinstance(batches, str | Mapping) or not _is_iterable(batches):
             raise TypeError(
-                f"batches must be an iterable of batches, got {type(batches).__name__}; "
-                "pass [x] for one batch, or [(x, y)] for a function of two arguments"
+                f"batches must be an iterable of batches, got {type(batches).__name__}; {_remedy(batches)}"
             )
         self._batches = batches
         self.kept: list[tuple[Any, ...]] = []
@@ -61,14 +63,42 @@ class Batches:
             raise ValueError("batches has no batch 0; pass at least one, and not an iterator that is used up")
 
 
+@contextlib.contextmanager
+def explaining_failure(arguments: tuple[Any, ...]) -> Iterator[None]:
+    """Adds to an error of the user's function how it was called, which is the usual cause."""
+    try:
+        yield
+    except Exception as error:
+        shown = jax.tree.map(lambda x: jax.typeof(x).str_short() if _form(x) else x, arguments)
+        call = textwrap.shorten(", ".join(map(str, shown)), 200)
+        error.add_note(
+            f"to_int8 got this error from batch 0, as fn({call}).\n"
+            "  Batches must hold only what fn takes: leave labels out, as in (x for x, _ in batches), "
+            "and give single examples a batch axis.\n"
+            "  fn must run inference on weights of its own, as functools.partial(model.apply, variables) "
+            "does, or an nnx model after model.eval()."
+        )
+        raise
+
+
+def _remedy(batches: Any) -> str:
+    if isinstance(batches, Mapping) and "version" in batches:
+        return "pass a stored calibration by keyword, as calibration="
+    if callable(batches):
+        return "call it, if it yields them"
+    if hasattr(batches, "shape"):
+        return "pass [x] for one batch, np.array_split(x, 8) for several, or list(x) for a stack of batches"
+    return "pass [x] for one batch, or [(x, y)] for a function of two arguments"
+
+
 def _is_iterable(batches: Any) -> bool:
     return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
 
 
 def _copied(leaf: Any) -> Any:
     """Loaders may reuse their buffers."""
-    is_foreign = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
-    return jnp.asarray(np.asarray(leaf).copy()) if is_foreign else leaf
+    leaf = as_array("a batch", leaf) if is_foreign_array(leaf) else leaf
+    return jnp.asarray(leaf.copy()) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
 def _check(number: int, arguments: tuple[Any, ...], earlier: tuple[Any, ...]) -> None:

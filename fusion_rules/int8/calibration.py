@@ -13,7 +13,7 @@ from fusion_rules import tracing
 from fusion_rules.engine import Engine
 from fusion_rules.graph import Graph, Value, run_nodes
 from fusion_rules.int8 import ranges
-from fusion_rules.int8.batches import Batches, Progress
+from fusion_rules.int8.batches import Batches, Progress, explaining_failure
 from fusion_rules.int8.layers import WeightedLayer, simplifications, weighted_layers
 from fusion_rules.int8.placement import Placement
 from fusion_rules.int8.stored import Calibration, weight_checks
@@ -87,7 +87,8 @@ def _measure_ranges(
 ) -> tuple[list[WeightedLayer], list[list[int]], np.ndarray]:
     for number, arguments in enumerate(batches):
         if number == 0:
-            graph, layers, _ = _read(fn, arguments)
+            with explaining_failure(arguments):
+                graph, layers, _ = _read(fn, arguments)
             statistics, limits = [ranges.Statistics() for _ in layers], np.zeros((len(layers), 2), np.float32)
         progress.show(f"ranges, batch {number + 1}")
         for layer, totals, observed in zip(layers, statistics, observe(limits, arguments), strict=True):

@@ -28,11 +28,13 @@ class Calibration(NamedTuple):
 
     @classmethod
     def from_pytree(cls, tree: Any) -> "Calibration":
-        remedy = "pass the `calibration` of a function from to_int8, as you saved it"
+        remedy = (
+            "pass the `calibration` of a function from to_int8, "
+            "or np.load(path) after np.savez(path, **fast.calibration)"
+        )
         if not isinstance(tree, Mapping) or "version" not in tree:
-            raise TypeError(
-                f"calibration must be a dict of arrays with a version, got {type(tree).__name__}; {remedy}"
-            )
+            got = f"the keys {list(tree)[:8]}" if isinstance(tree, Mapping) else type(tree).__name__
+            raise TypeError(f"calibration must be a dict of arrays with a version, got {got}; {remedy}")
         if (version := np.ravel(tree["version"]).tolist()) != [VERSION]:
             raise ValueError(
                 f"calibration has version {', '.join(map(str, version))}, and this release reads version "

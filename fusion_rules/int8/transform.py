@@ -131,16 +131,20 @@ def to_int8(
 ) -> Any:
     """`fn` with its convolutions and matmuls in 8 bits, except those that this would ruin.
 
-    The result is optimized and jitted, and takes any batch size. Its `calibration` is a dict of arrays.
-
     >>> fast = to_int8(functools.partial(model.apply, params), batches)
-    >>> again = to_int8(functools.partial(model.apply, params), calibration=fast.calibration)
+    >>> np.savez("calibration.npz", **fast.calibration)
+    >>> again = to_int8(functools.partial(model.apply, params), calibration=np.load("calibration.npz"))
 
     Args:
       fn: a function that `jax.jit` could trace, which closes over its weights.
-      batches: any iterable of typical inputs, read once. A tuple is unpacked into arguments.
+      batches: any iterable of typical batches, without labels, read once. About 100 examples are enough.
+        A tuple is unpacked into arguments.
       max_error: layers stay in float until the results' relative error is below this. The default is 0.15.
       calibration: an earlier result's, instead of `batches`.
+
+    Returns:
+      An optimized and jitted function with the arguments and results of `fn`, for any batch size.
+      Its attribute `calibration` is a flat dict of NumPy arrays. Off a CPU it stays in float.
     """
     settings = optimization_of(fn) or Optimization(fn, DEFAULT_RULES)
     if (batches is None) == (calibration is None):

@@ -226,6 +226,9 @@ GOOD = noise(4, 32)
         ([GOOD, GOOD * 1e30], ValueError, "on batch 1, the input of the matmul"),
         (GOOD, TypeError, r"pass \[x\] for one batch"),
         (None, TypeError, "either batches"),
+        (lambda: [GOOD], TypeError, "call it"),
+        ({"version": 1}, TypeError, "by keyword, as calibration="),
+        ([(GOOD, np.arange(4))], TypeError, r"(?s)fn\(float32\[4,32\], int32\[4\]\).*leave labels out"),
     ],
 )
 def test_bad_batches(data, error, message):
