@@ -1,5 +1,6 @@
 """Checks that turn what users pass into clean values, or into an error that gives the remedy."""
 
+import enum
 import math
 import operator
 from collections.abc import Collection
@@ -32,7 +33,11 @@ def as_dtype(name: str, value: Any) -> np.dtype:
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """The entry of `choices` that `value` names, in any letter case."""
+    """The entry of `choices` that `value` names: in any letter case, as an enum member, or as bytes."""
+    if isinstance(value, enum.Enum):
+        value = value.value if isinstance(value.value, str) else value.name
+    elif isinstance(value, bytes):
+        value = value.decode(errors="replace")
     for candidate in choices:
         if isinstance(value, str) and value.lower() == candidate.lower():
             return candidate
@@ -101,6 +106,8 @@ def scale_factors(name: str, value: Any) -> tuple[float, ...]:
 
 def distinct_axes(name: str, value: Any, rank: int) -> tuple[int, ...]:
     """Axis numbers in the order given, with negative ones counted from the end."""
+    if isinstance(value, str):
+        raise TypeError(f"{name}={value!r} must be axis numbers, such as (2, 3) for NCHW or (1, 2) for NHWC")
     axes = integers(name, value)
     if not all(-rank <= axis < rank for axis in axes):
         raise ValueError(

@@ -118,10 +118,10 @@ def _plan(
     extrapolation_value: Any,
 ) -> tuple[Resampling, tuple[Pass, ...], float]:
     """The resize, its passes that leave the input, and the value for those outputs."""
-    mode = planning.choice("mode", mode, _MODES)
-    transform = planning.choice("coordinate_transformation_mode", transform, _TRANSFORMS)
-    policy = planning.choice("keep_aspect_ratio_policy", policy, _POLICIES)
-    nearest_mode = planning.choice("nearest_mode", nearest_mode, tables.NEAREST_RULES)
+    mode = arguments.choice("mode", mode, _MODES)
+    transform = arguments.choice("coordinate_transformation_mode", transform, _TRANSFORMS)
+    policy = arguments.choice("keep_aspect_ratio_policy", policy, _POLICIES)
+    nearest_mode = arguments.choice("nearest_mode", nearest_mode, tables.NEAREST_RULES)
     cubic = filters.cubic(float(tables.single(planning.real("cubic_coeff_a", cubic_coeff_a))))
     antialias = arguments.flag("antialias", antialias)
     exclude_outside = arguments.flag("exclude_outside", exclude_outside)

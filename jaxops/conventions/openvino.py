@@ -91,9 +91,11 @@ def plan_interpolate(
     version: int = 11,
 ) -> Resampling:
     """Checks the arguments of `interpolate`, and describes that call."""
-    mode = planning.choice("mode", mode, _MODES)
-    transform = planning.choice("coordinate_transformation_mode", coordinate_transformation_mode, _TRANSFORMS)
-    nearest_mode = planning.choice("nearest_mode", nearest_mode, _NEAREST_MODES)
+    mode = arguments.choice("mode", mode, _MODES)
+    transform = arguments.choice(
+        "coordinate_transformation_mode", coordinate_transformation_mode, _TRANSFORMS
+    )
+    nearest_mode = arguments.choice("nearest_mode", nearest_mode, _NEAREST_MODES)
     antialias = arguments.flag("antialias", antialias)
     cube_coeff = float(single(planning.real("cube_coeff", cube_coeff)))
     begins, ends = checked_pads("pads_begin", pads_begin, shape), checked_pads("pads_end", pads_end, shape)

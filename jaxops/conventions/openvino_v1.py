@@ -84,7 +84,7 @@ def _converted(
 ) -> dict[str, Any]:
     rank = len(shape)
     conversion = planning.named("conversion", conversion, {name: name for name in _MODES}, {2020: "2020"})
-    mode = planning.choice("mode", mode, _MODES[conversion])
+    mode = arguments.choice("mode", mode, _MODES[conversion])
     antialias = arguments.flag("antialias", antialias)
     axes = arguments.distinct_axes("axes", axes, rank)
     sizes = planning.counted(

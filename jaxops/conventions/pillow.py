@@ -20,6 +20,7 @@ from jaxops.resizing.filters import Filter
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TableArray, TapTable
+from layouts.arrays import as_array, pillow_modes
 
 WEIGHT_BITS = 22
 Span = tuple[float, float]  # where the box starts along one axis, and its extent
@@ -65,6 +66,7 @@ def pillow_resize(
     resample: Any = "bicubic",
     box: Sequence[float] | None = None,
     *,
+    alpha: bool | None = None,
     width_first: bool = False,
 ) -> jax.Array:
     """Pillow's `Image.resize`. uint8 results are Pillow's bytes.
@@ -72,17 +74,30 @@ def pillow_resize(
     >>> pillow_resize(photos, (320, 240), "lanczos")  # (N, H, W, 3) to (N, 240, 320, 3)
 
     Args:
-      image: (H, W) or (..., H, W, C) with at most 4 channels; a grey batch is (N, H, W, 1). uint8 with 2 or
-        4 channels is LA or RGBA, so colour is weighted by alpha. Booleans always use nearest.
+      image: a Pillow image, a list of them, or an array of shape (H, W) or (..., H, W, C) with at most 4
+        channels; a grey batch is (N, H, W, 1). As in Pillow, booleans and palette images always use nearest.
       size: the new (width, height).
       resample: one of Pillow's constants, or its name: "nearest", "box", "bilinear", "hamming", "bicubic",
         "lanczos", "mks2013" or "mks2021".
       box: the region to resize, as (left, upper, right, lower) in pixels, which may be fractional.
+      alpha: whether the last of 2 or 4 uint8 channels is alpha, by which colour is then weighted. By default
+        a Pillow image's mode decides, and an array counts as LA or RGBA. Pass False for an array in CMYK.
       width_first: whether to filter the width first at every size, as older Pillow releases do. Pillow 13
         starts with the height if that loses over twice as many pixels. The order shows in integer results.
+
+    Returns:
+      An array of the dtype and rank of `image`. That of a palette image holds indices.
     """
-    image = arguments.as_array("image", image)
-    resampling, has_alpha = _plan(image.shape, image.dtype, size, resample, box, width_first)
+    if len(modes := pillow_modes(image)) > 1:
+        raise ValueError(f"image mixes the modes {sorted(modes)}; convert them all to one, such as 'RGB'")
+    is_list = isinstance(image, list | tuple)
+    mode, image = next(iter(modes), None), as_array("image", image, allows_palette=True)
+    # Without a channel axis, a list of grey images would read as one image.
+    shape = (*image.shape, 1) if mode and is_list and image.ndim == 3 else image.shape
+    resampling, has_alpha = _plan(shape, image.dtype, mode, size, resample, box, alpha, width_first)
+    if mode == "LAB":  # Its a and b are signed bytes.
+        signs = np.array([0, 128, 128], np.uint8)
+        return apply_resampling(image ^ signs, resampling) ^ signs
     return (_resize_with_alpha if has_alpha else apply_resampling)(image, resampling)
 
 
@@ -115,7 +130,14 @@ def _unpremultiplied(image: jax.Array) -> jax.Array:
 
 @remembered
 def _plan(
-    shape: Shape, dtype: np.dtype, size: Any, resample: Any, box: Any, width_first: Any
+    shape: Shape,
+    dtype: np.dtype,
+    mode: str | None,
+    size: Any,
+    resample: Any,
+    box: Any,
+    alpha: Any,
+    width_first: Any,
 ) -> tuple[Resampling, bool]:
     """The resize, and whether to weight colour by alpha around it."""
     rows, columns = planning.image_axes("image", shape)
@@ -132,8 +154,8 @@ def _plan(
     axes = [
         (axis, length, span) for axis, length, span in axes if (length, *span) != (shape[axis], 0, length)
     ]
-    copies = name == "nearest" or dtype == np.bool_
-    has_alpha = dtype == np.uint8 and len(shape) > 2 and shape[-1] in (2, 4) and not copies and bool(axes)
+    copies = name == "nearest" or dtype == np.bool_ or mode in ("P", "PA")
+    has_alpha = _ends_in_alpha(shape, dtype, mode, alpha) and not copies and bool(axes)
 
     if copies or is_cut_out:
         passes = [
@@ -151,6 +173,17 @@ def _plan(
     if is_bytes:
         return Resampling(tuple(passes), np.dtype(np.int32), dtype), has_alpha
     return planning.resampling(passes, dtype, dtype, copies=False), False
+
+
+def _ends_in_alpha(shape: Shape, dtype: np.dtype, mode: str | None, alpha: Any) -> bool:
+    has_room = dtype == np.uint8 and len(shape) > 2 and shape[-1] in (2, 4)
+    if alpha is None:
+        return has_room and mode in (None, "LA", "RGBA")
+    if arguments.flag("alpha", alpha) and not has_room:
+        raise ValueError(
+            f"alpha=True needs uint8 with 2 or 4 channels, got {dtype} of shape {shape}; leave it out"
+        )
+    return bool(alpha)
 
 
 def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:

@@ -1,9 +1,8 @@
 """What the conventions share on the way from a call's arguments to its `Resampling`."""
 
-import enum
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -30,16 +29,7 @@ def named(name: str, value: Any, names: Mapping[str, str], constants: Mapping[in
     arguments.require_static(name, value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) in constants:
         return constants[int(value)]
-    return names[choice(name, value, names)]
-
-
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """`arguments.choice`, which here also takes an enum member, or bytes as ONNX stores its attributes."""
-    if isinstance(value, enum.Enum):
-        value = value.value if isinstance(value.value, str) else value.name
-    elif isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    return arguments.choice(name, value, choices)
+    return names[arguments.choice(name, value, names)]
 
 
 def reals(name: str, value: Any, *, finite: bool = True) -> tuple[float, ...]:

@@ -1,6 +1,9 @@
 """Which axes `resize` works on when the caller names none. It never guesses a layout."""
 
+from typing import Any
+
 from jaxops.arguments import Length
+from layouts.arrays import pillow_modes
 
 _MAX_COLOURS = 4
 _SHORT_AXIS = 16
@@ -29,10 +32,18 @@ def implied_axes(
     if resized > rank and count is not None:
         raise ValueError(f"{call} has {count} entries, but x has shape {shape}; give one per resized axis")
     resized = max(min(resized, rank), 1)
-    calls = f"\n  channels first: resize(x, {call}, axes={tuple(range(rank - resized, rank))})"
+    label = "channels first" if resized < rank else "no channels"
+    calls = f"\n  {label}: resize(x, {call}, axes={tuple(range(rank - resized, rank))})"
     if resized < rank:
         calls += f"\n  channels last:  resize(x, {call}, axes={tuple(range(rank - resized - 1, rank - 1))})"
     raise ValueError(f"axes is needed, as {call} does not say which axes of shape {shape} to resize:{calls}")
+
+
+def pillow_axes(x: Any) -> tuple[int, ...] | None:
+    """The height and width axes, if `x` is a Pillow image or a list of them."""
+    if not pillow_modes(x):
+        return None
+    return (1, 2) if isinstance(x, list | tuple) else (0, 1)
 
 
 def _ends_in_colour(shape: tuple[Length, ...]) -> bool:

@@ -17,7 +17,9 @@ def checked_accumulator(input_dtype: np.dtype, dtype: np.dtype, *, copies: bool)
     if copies:
         return None
     if dtype == np.bool_:
-        raise TypeError("filtering cannot give dtype bool; use mode 'nearest', or a float dtype")
+        raise TypeError(
+            "filtering cannot give dtype bool; use mode 'nearest', or cast the data to a float dtype"
+        )
     if is_integer(dtype) and is_integer(input_dtype) and input_dtype.itemsize > 4:
         raise TypeError(
             f"no sum is wide enough to filter dtype {input_dtype} exactly; "

@@ -1,6 +1,8 @@
 """`jaxops.resize`."""
 
 import math
+import numbers
+import warnings
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -12,7 +14,7 @@ from jaxops import arguments
 from jaxops.arguments import Length
 from jaxops.remembering import remembered
 from jaxops.resizing import filters, sampling
-from jaxops.resizing.axes import implied_axes
+from jaxops.resizing.axes import implied_axes, pillow_axes
 from jaxops.resizing.dtypes import checked_accumulator
 from jaxops.resizing.limits import MAX_LENGTH
 from jaxops.resizing.operands import as_resizable, resample, spatial_axes
@@ -26,6 +28,7 @@ _FILTERS = {
     "lanczos5": filters.lanczos(5),
 }
 _UNFILTERED = {"nearest": sampling.nearest, "area": sampling.area}
+_ALIASES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic", "tricubic": "cubic"}
 MODES = ("nearest", *_FILTERS, "area")
 
 
@@ -46,24 +49,36 @@ def resize(
     >>> resize(features, scale=2, axes=(2, 3), mode="nearest")  # (N, C, H, W)
 
     Args:
-      x: an array, a `Blocked` or a `QTensor`; the result is of the same kind.
+      x: an array, a `Blocked`, a `QTensor`, or anything that NumPy can read, such as a Pillow image.
         Gradients flow to it; every other argument is static.
       size: the new length of each resized axis.
       scale: instead of `size`, a factor for each resized axis, or one for them all.
         A length becomes `floor(length * scale + 1e-6)`.
       axes: the axes to resize. The default is all of them if `size` has an entry for each, or else
-        a `Blocked`'s spatial axes, or those just before a last axis that is plainly colour.
-        Any other layout needs `axes`.
-      mode: "nearest", "linear", "cubic", "lanczos3", "lanczos5" or "area".
+        the spatial axes of a `Blocked` or a Pillow image, or those just before a last axis that is plainly
+        colour: at most 4 long, and shorter than its neighbour. Any other layout needs `axes`.
+      mode: "nearest", "linear", "cubic", "lanczos3", "lanczos5" or "area". As in jax.image, "bilinear" and
+        "trilinear" mean "linear", and "bicubic" and "tricubic" mean "cubic".
       antialias: whether to widen the filter on an axis that shrinks. Nearest and area have no filter.
       align_corners: whether the first and last samples of input and output coincide.
       dtype: the result's dtype, by default that of `x`. Integers round to nearest even and saturate.
         With a `QTensor`, a float dtype gives plain real values.
+
+    Returns:
+      A JAX array, or a `Blocked` or `QTensor` with the layout and parameters of `x`.
     """
+    spatial = pillow_axes(x)
     x = as_resizable("x", x)
+    spatial = spatial or spatial_axes(x)
     resampling = plan_resize(
-        x.shape, x.dtype, size, scale, axes, mode, antialias, align_corners, dtype, spatial_axes(x)
+        x.shape, x.dtype, size, scale, axes, mode, antialias, align_corners, dtype, spatial
     )
+    if axes is None and x.ndim > 2 and isinstance(size, numbers.Integral):
+        warnings.warn(
+            f"size={size} resizes only axis {x.ndim - 2} of shape {x.shape}; "
+            f"pass size=({size}, {size}) for a square image, or size=({size},) if one axis is meant",
+            stacklevel=2,
+        )
     return resample(x, resampling)
 
 
@@ -81,7 +96,8 @@ def plan_resize(
     spatial: tuple[int, ...] | None = None,
 ) -> Resampling:
     """Checks the arguments of `resize`, and describes that call."""
-    mode = arguments.choice("mode", mode, MODES)
+    mode = arguments.choice("mode", mode, (*MODES, *_ALIASES))
+    mode = _ALIASES.get(mode, mode)
     antialias = arguments.flag("antialias", antialias)
     align_corners = arguments.flag("align_corners", align_corners)
     dtype = input_dtype if dtype is None else arguments.as_dtype("dtype", dtype)

@@ -26,6 +26,23 @@ def test_bytes_equal_pillow(backend, resample, before, size, channels):
     assert_within(pillow_resize(image, size, resample), expected(image, size, resample), 0)
 
 
+@pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "RGBa", "RGBX", "CMYK", "LAB", "P", "PA", "1"])
+def test_pillow_images_follow_their_mode(mode):
+    image = Image.frombytes(mode, (4, 9), noise(4 * 9 * 4, np.uint8).tobytes())
+    resized = np.asarray(image.resize((7, 5)))
+    assert_within(pillow_resize(image, (7, 5)), resized, 0)
+    assert_within(pillow_resize([image, image], (7, 5)), np.stack([resized, resized]), 0)
+
+
+def test_an_array_of_four_channels_without_alpha():
+    image = Image.frombytes("CMYK", (4, 9), noise(4 * 9 * 4, np.uint8).tobytes())
+    assert_within(pillow_resize(np.asarray(image), (7, 5), alpha=False), image.resize((7, 5)), 0)
+    with pytest.raises(ValueError, match="alpha=True needs uint8 with 2 or 4 channels"):
+        pillow_resize(np.asarray(image)[..., :3], (7, 5), alpha=True)
+    with pytest.raises(ValueError, match=r"mixes the modes \['CMYK', 'RGBA'\]"):
+        pillow_resize([image, image.convert("RGBA")], (7, 5))
+
+
 @every_filter
 def test_floats_equal_pillow(backend, resample):
     image, box = noise((41, 21)), (0.7, 3, 20.1, 33.3)

@@ -20,7 +20,7 @@ def result_shape(shape, *args, **options):
         ((2, 20, 30, 4), {"size": np.array([4, 5])}, (2, 4, 5, 4)),
         ((2, 8, 8, 3), {"scale": 2}, (2, 16, 16, 3)),
         ((2, 20, 30, 40, 1), {"scale": [1, 0.5, 2]}, (2, 20, 15, 80, 1)),
-        ((5, 100, 2), {"size": 7}, (5, 7, 2)),
+        ((5, 100, 2), {"size": (7,)}, (5, 7, 2)),
         ((100,), {"scale": 0.53}, (53,)),
         ((300,), {"scale": 1 / 3}, (100,)),
         ((2, 3, 20, 30), {"size": (5, 4), "axes": (-1, 2)}, (2, 3, 4, 5)),
@@ -42,7 +42,8 @@ def test_a_layout_is_never_guessed(shape, options):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"size": (4, 5), "mode": "bilinear"}, ValueError, "mode='bilinear'.*'linear'"),
+        ({"size": (4, 5), "mode": "lanczos"}, ValueError, "mode='lanczos'.*'lanczos3'"),
+        ({"size": (4, 5), "axes": "HWC"}, TypeError, "axes='HWC' must be axis numbers"),
         ({"size": (4, -5)}, ValueError, r"size=\(4, -5\).*0 or more"),
         ({"size": (4.5, 5)}, TypeError, "size.*integers"),
         ({"size": (1, 2, 3, 4)}, ValueError, "4 entries"),
@@ -81,7 +82,8 @@ def test_traced_arguments(name):
         (np.zeros(0), ValueError, "empty"),
         (1.0, ValueError, "scalar"),
         ([[1], [2, 3]], ValueError, "ragged"),
-        ("photo.png", TypeError, "array of numbers"),
+        ("photo.png", TypeError, "array of numbers, got 'photo.png'.*read it first"),
+        (None, TypeError, "array of numbers, got None"),
         (np.array([2**40, 0]), ValueError, "do not fit"),
         (np.array([True, False]), TypeError, "nearest"),
     ],
@@ -89,6 +91,19 @@ def test_traced_arguments(name):
 def test_bad_data(x, error, message):
     with pytest.raises(error, match=message):
         jaxops.resize(x, 3)
+
+
+def test_one_number_as_the_size_of_an_image_warns():
+    with pytest.warns(UserWarning, match=r"only axis 1 .*size=\(7, 7\)"):
+        assert result_shape((20, 30, 3), 7) == (20, 7, 3)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "trilinear", jax.image.ResizeMethod.LANCZOS3])
+def test_modes_as_jax_image_spells_them(rng, mode):
+    x = rng.random((12, 10), np.float32)
+    chex.assert_trees_all_close(
+        jaxops.resize(x, (5, 16), mode=mode), jax.image.resize(x, (5, 16), mode), atol=1e-5
+    )
 
 
 def test_an_unknown_backend():
