@@ -1,0 +1,23 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def last_number_printed(name, *options):
+    result = subprocess.run([sys.executable, EXAMPLES / name, *options], text=True, capture_output=True)
+    assert result.returncode == 0 and "unoptimized" not in result.stderr, result.stderr
+    return float(result.stdout.split()[-1])
+
+
+def test_the_ported_head_gives_the_logits_of_torch():
+    pytest.importorskip("torch")
+    assert last_number_printed("port_torch_head.py") < 1e-4
+
+
+def test_the_flax_model_learns():
+    pytest.importorskip("flax")
+    assert last_number_printed("train_flax.py", "--steps=40") > 0.9  # Always saying "background" gets 0.7.
