@@ -14,8 +14,10 @@ _setting = jax.make_user_context(choice("JAXOPS_BACKEND", os.getenv("JAXOPS_BACK
 def backend(name: str) -> AbstractContextManager[None]:
     """Chooses how ops that are traced inside the `with` block run.
 
-    `"auto"` uses a generated kernel wherever one applies, and `"xla"` only the plain JAX definitions.
     The environment variable `JAXOPS_BACKEND` sets the default. The choice is part of jit's cache key.
+
+    Args:
+      name: "auto" uses a generated kernel wherever one applies, and "xla" only the plain JAX definitions.
     """
     return _setting(choice("backend", name, _BACKENDS))
 

@@ -22,7 +22,7 @@ class Blocked:
       data: the physical array, and the only pytree leaf. vmap and scan stack along extra leading axes.
       layout: its `Layout`.
       shape: the logical (b, f, y, x) or (b, f, z, y, x) shape, without those extra axes.
-      source: the plain order that `unpack` gives by default.
+      source: the plain order that `unpack` gives by default. The constructor's default is the logical one.
     """
 
     data: jax.Array
@@ -45,20 +45,26 @@ class Blocked:
 
     @classmethod
     def unchecked(cls, data: Any, layout: Layout, shape: tuple[Any, ...], source: Layout) -> Blocked:
+        """The constructor without its checks and conversions."""
         blocked = object.__new__(cls)
         vars(blocked).update(data=data, layout=layout, shape=shape, source=source)
         return blocked
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the data."""
         return self.data.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of logical axes: 4 or 5."""
         return len(self.shape)
 
     def check(self, name: str, *, stacks: bool = False) -> None:
-        """Raises unless the data fits the layout, which a pytree map can undo."""
+        """Raises unless the data fits the layout, which a pytree map can undo.
+
+        The error calls the array `name`. `stacks` allows extra leading axes.
+        """
         actual, rank = self.data.shape, len(self.layout.physical_axes)
         if len(actual) < rank and any(length is None for length in self.shape):
             raise ValueError(

@@ -45,17 +45,25 @@ class PhysicalAxis(NamedTuple):
 
 
 class Layout(str):
-    """A memory order for the logical axes (b, f, y, x) or (b, f, z, y, x). It equals its name."""
+    """A memory order for the logical axes (b, f, y, x) or (b, f, z, y, x). It is a string, equal to its name.
+
+    >>> Layout("nChw16c").physical_shape((1, 17, 8, 8))  # (1, 2, 8, 8, 16)
+
+    Args:
+      name: an entry of `LAYOUTS`, or an alias such as "NHWC" or "nChw16c", in any letter case.
+    """
 
     def __new__(cls, name: str) -> Layout:
         return as_layout("layout", name)
 
     @property
     def name(self) -> str:
+        """The name as a plain string, such as "b_fs_yx_fsv16"."""
         return str(self)
 
     @functools.cached_property
     def letters(self) -> str:
+        """One for each logical axis: "bfyx" or "bfzyx"."""
         return "bfzyx" if "z" in _ORDERS[self] else "bfyx"
 
     @functools.cached_property
@@ -65,6 +73,7 @@ class Layout(str):
 
     @functools.cached_property
     def physical_axes(self) -> tuple[PhysicalAxis, ...]:
+        """Outermost first, each as its logical `axis` and, if it runs within a block, its `lanes`."""
         return tuple(
             PhysicalAxis(self.letters.index(word[-1]), int(word[:-1]) if word[:-1] else None)
             for word in _ORDERS[self].split()
@@ -80,6 +89,7 @@ class Layout(str):
         return self.physical_axes.index(PhysicalAxis(axis))
 
     def physical_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """The shape of the data for a logical `shape`, with blocked axes rounded up to whole blocks."""
         sizes = [self.blocks.get(axis, 1) for axis in range(self.rank)]
         return tuple(
             lanes or (shape[axis] + sizes[axis] - 1) // sizes[axis] for axis, lanes in self.physical_axes
@@ -93,7 +103,7 @@ class Layout(str):
         )
 
     def ragged_axes(self, shape: Sequence[Any]) -> list[int]:
-        """The logical axes whose last block has spare lanes."""
+        """The axes of a logical `shape` whose last block has spare lanes."""
         return [axis for axis, size in self.blocks.items() if shape[axis] % size != 0]
 
 

@@ -17,8 +17,11 @@ def pack(x: Any, layout: str, source: str) -> Blocked:
 
     Args:
       x: an array of rank 4 or 5.
-      layout: the name of the layout to store it in.
+      layout: the layout to store it in: an entry of `LAYOUTS`, or an alias such as "nChw16c".
       source: the order of the axes of `x`, such as "bfyx" or "NCHW", "byxf" or "NHWC".
+
+    Returns:
+      A `Blocked`, whose `shape` is in (b, f, ...) order whatever `source` is.
     """
     if isinstance(x, Blocked):
         raise TypeError(f"x is already {x!r}; use layouts.reorder to change its layout")
@@ -31,14 +34,19 @@ def pack(x: Any, layout: str, source: str) -> Blocked:
 
 
 def unpack(blocked: Blocked, target: str | None = None) -> jax.Array:
-    """The plain array, with its axes in the order `target`: by default, the order that was packed."""
+    """The values of `blocked` as a plain array, without the spare lanes.
+
+    Args:
+      blocked: a `Blocked`.
+      target: the order of the result's axes, such as "NCHW" or "NHWC". By default, the order that was packed.
+    """
     _require_blocked(blocked)
     order = blocked.source if target is None else as_layout("target", target, plain=True, rank=blocked.ndim)
     return apply_reorder(blocked.data, blocked.layout, order, blocked.shape)
 
 
 def reorder(blocked: Blocked, layout: str) -> Blocked:
-    """The same values in another layout, with zeros in the spare lanes."""
+    """A `Blocked` with the values of `blocked`, stored in `layout`, and with zeros in the spare lanes."""
     _require_blocked(blocked)
     target = as_layout("layout", layout, rank=blocked.ndim)
     data = apply_reorder(blocked.data, blocked.layout, target, blocked.shape)

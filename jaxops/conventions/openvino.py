@@ -54,8 +54,8 @@ def interpolate(
     >>> interpolate(features, mode="linear_onnx", scales=(2, 2), axes=(2, 3))
 
     Args:
-      x: the data, whose dtype the result keeps. Integers round to nearest even and saturate; the Pillow
-        modes round half away from zero after each axis.
+      x: an array, a `Blocked` or a `QTensor`, whose kind and dtype the result keeps. Integers round to
+        nearest even and saturate; the Pillow modes round half away from zero after each axis.
       mode: "nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow" or "bicubic_pillow".
       sizes: the new length of each of `axes`.
       scales: instead of `sizes`, a factor for each. A padded length becomes

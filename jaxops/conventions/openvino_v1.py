@@ -30,7 +30,13 @@ def interpolate_v1(
     pads_end: Sequence[int] | int = (),
     conversion: str = "current",
 ) -> Any:
-    """OpenVINO's Interpolate-1. `convert_interpolate_v1` describes the arguments."""
+    """OpenVINO's Interpolate-1. `convert_interpolate_v1` describes the arguments after `x`.
+
+    >>> interpolate_v1(features, (64, 64), axes=(2, 3), mode="linear")
+
+    Args:
+      x: an array, a `Blocked` or a `QTensor`, whose kind and dtype the result keeps.
+    """
     x = operands.as_resizable("x", x)
     options = (axes, mode, align_corners, antialias, pads_begin, pads_end, conversion)
     return operands.resample(x, _plan(x.shape, x.dtype, sizes, *options))

@@ -144,11 +144,18 @@ def activation(x: Any, kind: str, a: Any = None, b: Any = None, *, out: QParams 
     >>> activation(q, "logistic", out=QParams(1 / 256, 0, "uint8"))
 
     Args:
-      x: an array, a `Blocked` or a `QTensor`. The result is of the same kind and dtype.
-      kind: a name such as "relu", "bounded_relu", "leaky_relu", "tanh", "hard_swish" or "gelu".
-      a, b: the kind's parameters: numbers, or arrays that broadcast against `x`.
-        They default to what the name means, and are required where it does not say.
-      out: the `QParams` of a quantized result, by default those of `x`.
+      x: an array, a `Blocked` or a `QTensor`.
+      kind: without parameters: "identity", "negative", "abs", "square", "sqrt", "round", "relu", "softplus",
+        "sigmoid", "hard_sigmoid", "hard_swish", "mish" or "gelu". With required ones: "bounded_relu" (0 to
+        `a`), "lu_bounded_relu" (`b` to `a`), "clamp" (`a` to `b`) or "leaky_relu" (slope `a`). With optional
+        ones: "linear" (`a * x + b`), "elu" (down to `-a`), "tanh" (`a * tanh(b * x)`) or "swish"
+        (`x * sigmoid(a * x)`). Plain integers take only the first four, and those that clamp.
+      a, b: the kind's parameters: numbers, or arrays that broadcast against `x`. An optional one is 1 by
+        default, except that "linear" has `b=0`.
+      out: the `QParams` of a quantized result, by default those of `x` if it has any.
+
+    Returns:
+      Data of the kind and dtype of `x`, or a `QTensor` if `out` is given.
     """
     kind = _kind(kind)
     defaults, parameters = KINDS[kind].defaults, []

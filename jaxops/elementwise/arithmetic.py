@@ -1,11 +1,4 @@
-"""Arithmetic whose result type, overflow and rounding are defined, after Arm Compute Library.
-
-Operands are arrays, Python scalars, `Blocked` or `QTensor`, and broadcast on either side. The options:
-
-  dtype: the result's dtype, by default `result_type(a, b)`.
-  overflow: "saturate" or "wrap", applied to the exact integer result.
-  out: the `QParams` of a quantized result, by default those that the quantized operands share.
-"""
+"""Arithmetic whose result type, overflow and rounding are defined, after Arm Compute Library."""
 
 import functools
 import operator
@@ -166,17 +159,34 @@ def _binary(name: str, doc: str) -> Callable[..., Any]:
         return apply(_function(name, _overflow(overflow)), a, b, dtype=dtype, out=out)
 
     op.__name__ = op.__qualname__ = name
-    op.__doc__ = f"{doc}\n\n{(__doc__ or '').partition(chr(10) * 2)[2]}"
+    op.__doc__ = doc
     return op
 
 
-add = _binary("add", "`a + b`.")
-subtract = _binary("subtract", "`a - b`.")
-minimum = _binary("minimum", "The smaller of `a` and `b`, or NaN if either is NaN.")
-maximum = _binary("maximum", "The larger of `a` and `b`, or NaN if either is NaN.")
-squared_difference = _binary("squared_difference", "`(a - b) ** 2`.")
-power = _binary("power", "`a ** b`, for floats of one dtype.")
-prelu = _binary("prelu", "`a` where it is positive, and `a * b` elsewhere.")
+add = _binary(
+    "add",
+    """`a + b`. An integer result is exact until it saturates or wraps.
+
+    >>> add(pixels, 100)  # uint8 200 becomes 255
+
+    Args:
+      a, b: arrays, Python scalars, `Blocked` or `QTensor`, which broadcast on either side.
+      dtype: the result's dtype, by default `result_type(a, b)`. With quantized operands, any dtype but
+        their own gives plain real values.
+      overflow: "saturate" or "wrap". Only plain integers can wrap.
+      out: the `QParams` of a quantized result, by default those that the quantized operands share.
+
+    Returns:
+      An array, or a `Blocked` if an operand is one. A quantized result is a `QTensor` around that.
+    """,
+)
+_LIKE_ADD = "The arguments and result are those of `add`."
+subtract = _binary("subtract", f"`a - b`. {_LIKE_ADD}")
+minimum = _binary("minimum", f"The smaller of `a` and `b`, or NaN if either is NaN. {_LIKE_ADD}")
+maximum = _binary("maximum", f"The larger of `a` and `b`, or NaN if either is NaN. {_LIKE_ADD}")
+squared_difference = _binary("squared_difference", f"`(a - b) ** 2`. {_LIKE_ADD}")
+power = _binary("power", "`a ** b`. It is like `add`, but operands and result are floats of one dtype.")
+prelu = _binary("prelu", f"`a` where it is positive, and `a * b` elsewhere. {_LIKE_ADD}")
 
 
 def multiply(
@@ -189,7 +199,7 @@ def multiply(
     overflow: str = "saturate",
     out: QParams | None = None,
 ) -> Any:
-    """`a * b * scale`. Integer results are exact, rounded once. The other options are those of `add`.
+    """`a * b * scale`. Integer results are exact, rounded once. The other arguments are those of `add`.
 
     >>> multiply(pixels, alpha, scale=1 / 255)
 
@@ -215,10 +225,12 @@ def divide(
     overflow: str = "saturate",
     out: QParams | None = None,
 ) -> Any:
-    """`a / b`, for floats of one dtype or for int32.
+    """`a / b`. It is like `add`, but operands and result have one dtype: a float, or int32.
 
-    int32 division is exact. It rounds down unless `rounding` is "trunc" instead of "floor".
-    Division by zero gives 0, and `-2**31 / -1` follows `overflow`.
+    int32 division is exact. There `x / 0` is 0, and `-2**31 / -1` follows `overflow`.
+
+    Args:
+      rounding: for int32, "floor" (the default) or "trunc".
     """
     if rounding is not None:
         rounding = arguments.choice("rounding", rounding, ("floor", "trunc"))

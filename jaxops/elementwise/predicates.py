@@ -71,5 +71,5 @@ logical_or = _binary("logical_or", "`a` or `b` is non-zero")
 
 
 def logical_not(a: Any) -> Any:
-    """Whether `a` is zero, as booleans."""
+    """Whether `a` is zero, as booleans. The operand is one that `add` takes."""
     return apply(Predicate("logical_not"), a)

@@ -47,13 +47,26 @@ _QUANTIZE, _DEQUANTIZE = Conversion("quantize"), Conversion("dequantize")
 def quantize(x: Any, params: QParams) -> QTensor:
     """`x / scale + zero_point`, rounded to nearest even and saturated.
 
-    `x` is an array, a `Blocked`, or a `QTensor` to requantize. NaN becomes the integer 0.
+    Args:
+      x: an array, a `Blocked`, or a `QTensor` to requantize. NaN becomes the integer 0.
+      params: the scale, zero point and dtype of the result.
+
+    Returns:
+      A `QTensor`, whose values are blocked if `x` is. No gradient passes through it.
     """
     return apply(_QUANTIZE, x, out=require_params("params", params))
 
 
 def dequantize(q: QTensor, dtype: DTypeLike | None = None) -> Any:
-    """`(values - zero_point) * scale`, as float32 or the float `dtype`. Blocked data stays blocked."""
+    """The real values of `q`: `(values - zero_point) * scale`.
+
+    Args:
+      q: a `QTensor`.
+      dtype: the result's float dtype, by default float32.
+
+    Returns:
+      An array, or a `Blocked` if `q` holds one.
+    """
     if not isinstance(q, QTensor):
         raise TypeError(
             f"q must be a QTensor, got {type(q).__name__}; wrap integers as QTensor(values, params)"
@@ -114,8 +127,16 @@ def fake_quantize(
 ) -> Any:
     """OpenVINO's FakeQuantize: snaps `x` to one of `levels` points, and maps those to the output range.
 
-    The ranges broadcast against `x`, and the result has its float dtype. Ties round to even.
-    Derivatives treat the rounding as the identity, so they are zero outside the input range.
+    Derivatives treat the rounding as the identity, so those in `x` are zero outside the input range.
+
+    Args:
+      x: an array or a `Blocked`, of floats.
+      input_low, input_high: the first and last point. `x` is clipped to them, and ties round to even.
+      output_low, output_high: what those two become. All four broadcast against `x`, and get gradients.
+      levels: the number of evenly spaced points, from 2 to 2**32.
+
+    Returns:
+      Data of the kind and dtype of `x`.
     """
     counts = (levels,) if type(levels) is int else arguments.integers("levels", levels)
     if len(counts) != 1 or not 2 <= counts[0] <= MAX_LEVELS:

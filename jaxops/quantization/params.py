@@ -64,19 +64,21 @@ class QParams:
 
     @property
     def is_static(self) -> bool:
+        """Whether the scale and zero point are static pytree data, and not leaves."""
         return vars(self)["_values"] is not None
 
     def with_axis(self, axis: int | None) -> QParams:
+        """The same numbers, with channels along `axis`."""
         moved = object.__new__(QParams)
         vars(moved).update(vars(self), axis=axis)
         return moved
 
     def from_end(self, rank: int) -> QParams:
-        """With a negative axis, which stays right when broadcasting or vmap adds leading axes."""
+        """For data of `rank`, with a negative axis, which stays right when leading axes are added."""
         return self if self.axis is None or self.axis < 0 else self.with_axis(self.axis - rank)
 
     def check(self, name: str, shape: tuple[Any, ...]) -> None:
-        """Raises unless these parameters can describe data of logical `shape`."""
+        """Raises unless these parameters can describe data of logical `shape`. The error calls it `name`."""
         rank, own = len(shape), np.shape(self.scale) or np.shape(self.zero_point)
         if len(own) > (self.axis is not None):
             raise ValueError(f"{name} is a stack of parameters of shape {own}; map over it with jax.vmap")

@@ -18,6 +18,8 @@ from layouts import Blocked
 class QTensor:
     """Quantized data. `quantize` makes one; the constructor wraps integers that are already quantized.
 
+    It is a pytree, and stands for the real values `(values - zero_point) * scale`.
+
     Attributes:
       values: an array or a `Blocked`, of the dtype that `params` names.
       params: its `QParams`.
@@ -38,6 +40,7 @@ class QTensor:
 
     @classmethod
     def unchecked(cls, values: Any, params: QParams) -> QTensor:
+        """The constructor without its checks and conversions."""
         tensor = object.__new__(cls)
         tensor._fill(values, params)
         return tensor
@@ -49,18 +52,21 @@ class QTensor:
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """The logical shape of the values."""
         return self.values.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The integer dtype of the values."""
         return self.values.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of logical axes."""
         return len(self.shape)
 
     def check(self, name: str) -> None:
-        """Raises unless the values fit the parameters, which a pytree map can undo."""
+        """Raises unless the values fit the parameters, which a pytree map can undo. The error says `name`."""
         if self.dtype != self.params.dtype:
             raise TypeError(
                 f"{name} has values of dtype {self.dtype}, but its parameters are for {self.params.dtype}; "
