@@ -85,6 +85,7 @@ def rule_cases() -> list[tuple[str, str, Case]]:
     x, q, skip = floats(2, 56, 56, 64), octets(2, 112, 112, 64), floats(2, 112, 112, 64)
     w, pointwise, depthwise = floats(3, 3, 64, 64) / 24, floats(1, 1, 64, 64) / 8, floats(3, 3, 1, 64)
     dense, edges = floats(1024, 1024) / 32, [(0, 0), (1, 1), (1, 1), (0, 0)]
+    steps = np.rint(w * 512).clip(-127, 127) / 512
     blocked = layouts.pack(q, "b_fs_yx_fsv32", "NHWC")
 
     def through_layouts(x: jax.Array) -> Any:
@@ -145,8 +146,16 @@ def rule_cases() -> list[tuple[str, str, Case]]:
         ("move-dequantize", "reduce max of channels", (lambda q: real(q).max(3), q)),
         ("move-dequantize", "gather", (lambda q: real(q)[:, np.arange(0, 112, 3)], q)),
         ("move-dequantize", "fake_quantize, max pool", (lambda x: pool(fake(x), -np.inf, jax.lax.max), skip)),
-        ("move-dequantize", "fake_quantize, nearest", (lambda x: doubled(fake(x), mode="nearest"), x)),
-        ("move-dequantize", "fake_quantize, pad", (lambda x: jnp.pad(fake(x), edges), skip)),
+        (
+            "move-dequantize",
+            "fake_quantize, nearest, convolution",
+            (lambda x: conv(doubled(fake(x), mode="nearest"), steps), x),
+        ),
+        (
+            "move-dequantize",
+            "fake_quantize, reflect pad, convolution",
+            (lambda x: conv(jnp.pad(fake(x), edges, "reflect"), steps, "VALID"), x),
+        ),
         (
             "replace-image-resize",
             "features, linear",

@@ -88,6 +88,8 @@ def _retraced(graph: Graph, original: ClosedJaxpr, is_eager: bool) -> ClosedJaxp
         return program
     # Outside jit, JAX compiles a loop for each new jaxpr object, so an equal one from before is worth more.
     key = fingerprint(program, with_consts=True)
-    if _last_rewrites.get(original.jaxpr, (None,))[0] != key:
-        _last_rewrites[original.jaxpr] = key, program
-    return _last_rewrites[original.jaxpr][1]
+    last = _last_rewrites.get(original.jaxpr)  # read once, since another thread may store other weights
+    if last and last[0] == key:
+        return last[1]
+    _last_rewrites[original.jaxpr] = key, program
+    return program

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, primitives, subjaxprs
 
 import jaxops
 import layouts
-from jaxops.fusion.post_ops import ElementwiseOp, NotElementwise, PostOps
+from jaxops.fusion.post_ops import ELEMENTWISE, ElementwiseOp, NotElementwise, PostOps
 from layouts.jax_compat import ShapedArray, placement
 
 # The ops that do a network's real work, with the word that reports use for each.
@@ -26,6 +26,8 @@ ANCHORS = {
     "integer_pool": "integer pool",
     "reduce_window_sum": "sum pool",
 }
+_JITTED_ANCHORS = ("_resize", "integer_pool")
+RESIZES = ("resize", "fused_resize")
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 LIBRARY_FOLDERS = tuple(
     os.path.dirname(package.__file__ or "") + os.sep for package in (jax, jaxops, layouts)
@@ -33,17 +35,26 @@ LIBRARY_FOLDERS = tuple(
 
 
 def name_of(eqn: JaxprEqn) -> str:
-    """The primitive's name, or the function's for a library's own, such as "relu" or "jaxops.add"."""
+    """The primitive's name, or the function's for a library's own op, such as "relu" or "jaxops.add"."""
     if isinstance(op := eqn.params.get("op"), ElementwiseOp):
         return f"jaxops.{op.name}"
     if eqn.primitive.name in CUSTOM_DERIVATIVES or eqn.primitive.name == "jit":
         body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
         name = body.jaxpr.debug_info.func_name
-        # Rules would take `jax.jit(jnp.resize)` or `jax.jit(jnp.reshape)` for the primitive of that name.
-        is_namesake = name in ("resize", "reorder") or hasattr(primitives, f"{name}_p")
-        if is_from_library(body) and not (is_namesake and as_post_ops(eqn) is None):
+        if is_from_library(body) and _is_one_op(eqn, name):
             return name
     return eqn.primitive.name
+
+
+def _is_one_op(call: JaxprEqn, name: str) -> bool:
+    """Whether users think of this call as one op, as they do of `jnp.clip`."""
+    if name in _JITTED_ANCHORS:
+        return True
+    # `jax.jit(jax.grad(lax.div))` is called "div" too, and rules would take it for the primitive.
+    if name in ELEMENTWISE or hasattr(primitives, f"{name}_p"):
+        return False
+    post_ops = as_post_ops(call) if is_pure(call) else None
+    return post_ops is not None and len(post_ops.steps) > 0
 
 
 def is_from_library(body: Any) -> bool:
@@ -57,8 +68,8 @@ def nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     while pending:
         current = pending.pop()
         yield from current.eqns
-        unseen = set(subjaxprs(current)) - seen
-        seen |= unseen
+        unseen = [each for each in dict.fromkeys(subjaxprs(current)) if each not in seen]
+        seen.update(unseen)
         pending += unseen
 
 

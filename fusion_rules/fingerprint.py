@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-# These shape derivatives only, and are new objects in every trace.
-_DERIVATIVE_PARAMS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"})
+# These matter only to grad and vmap, and are new objects in every trace.
+_TRANSFORMATION_PARAMS = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "custom_vmap_call": ("rule",),
+    "remat2": ("policy",),
+}
 
 
 def fingerprint(program: ClosedJaxpr, *, with_consts: bool = False) -> Hashable:
@@ -17,9 +22,8 @@ def fingerprint(program: ClosedJaxpr, *, with_consts: bool = False) -> Hashable:
     `program.consts` count as inputs unless `with_consts`. JAX arrays are held by identity, so a fingerprint
     is good only while its program is alive.
     """
-    return _Fingerprints().of_jaxpr(program.jaxpr), tuple(
-        map(_of_array, program.consts if with_consts else ())
-    )
+    consts = program.consts if with_consts else ()
+    return _Fingerprints().of_jaxpr(program.jaxpr), tuple(map(_of_array, consts))
 
 
 class _Fingerprints:
@@ -44,7 +48,8 @@ class _Fingerprints:
             return (atom.aval, _of_array(atom.val)) if isinstance(atom, Literal) else places[atom]
 
         for index, eqn in enumerate(jaxpr.eqns):
-            params = [(k, self._of_param(v)) for k, v in eqn.params.items() if k not in _DERIVATIVE_PARAMS]
+            ignored = _TRANSFORMATION_PARAMS.get(eqn.primitive.name, ())
+            params = [(key, self._of_param(each)) for key, each in eqn.params.items() if key not in ignored]
             parts.append((eqn.primitive, eqn.ctx, tuple(map(read, eqn.invars)), tuple(sorted(params))))
             places.update((var, (index, result)) for result, var in enumerate(eqn.outvars))  # type: ignore[misc]
         return (*parts, tuple(map(read, jaxpr.outvars)))

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.extend.source_info_util import SourceInfo
 
-from fusion_rules import constants, equations
+from fusion_rules import constants, equations, fallback
 from jaxops.fusion.post_ops import PostOps
 
 if TYPE_CHECKING:
@@ -171,6 +171,7 @@ class Group:
 class Graph:
     """A jaxpr with its nested jits spliced in. Loops and the like keep their bodies as further graphs."""
 
+    original: ClosedJaxpr  # that the graph was read from
     # Of the whole program, and set on the root only.
     target: Target
     layout: Layout | None = None  # that the user asked for
@@ -181,6 +182,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.is_changed = False
         self.has_layers = False
+        self.checked: list[Value] = []  # a NaN in one of these makes `original` run instead
         self.notes: dict[str, Any] = {}  # where patterns share work during one sweep
         self.root: Graph = parent.root if parent else self
         self.network_flags: set[str] = parent.network_flags if parent else set()
@@ -255,7 +257,11 @@ class Graph:
                 pending.extend(_detach(node))
 
     def evaluate(self, *args: Any) -> list[Any]:
-        return run_nodes(self.live_nodes(), dict(zip(self.inputs, args, strict=True)), self.outputs)
+        count, wanted = len(self.outputs), [*self.outputs, *(value.current for value in self.checked)]
+        arrays = run_nodes(self.live_nodes(), dict(zip(self.inputs, args, strict=True)), wanted)
+        if not self.checked:
+            return arrays
+        return fallback.unless_nan(arrays[:count], arrays[count:], self.original, args)
 
     def discard(self) -> None:
         """Frees the folded weights now. Links run both ways, so they would wait for the garbage collector."""

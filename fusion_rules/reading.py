@@ -17,7 +17,7 @@ from layouts import jax_compat
 
 
 def read_program(program: ClosedJaxpr, inputs: list[Value], graph: Graph) -> Graph:
-    graph.inputs = inputs
+    graph.original, graph.inputs = program, inputs
     graph.outputs = _read(graph, program, inputs, graph.nodes, lambda eqn: eqn.source_info)
     graph.prune(graph.nodes)
     mark_activations(graph)
@@ -80,14 +80,15 @@ def _read(
 
     for eqn in program.jaxpr.eqns:
         operands, source_info = list(map(read, eqn.invars)), locate(eqn)
-        if not (whole or graph.keeps_jits) and equations.is_plain_jit(eqn) and not _is_one_op(eqn):
+        is_entered = not whole and equations.name_of(eqn) == eqn.primitive.name
+        if is_entered and not graph.keeps_jits and equations.is_plain_jit(eqn):
             inner, names = eqn.params["jaxpr"], source_info.name_stack.extend(f"jit({eqn.params['name']})")
             # A library's function is traced once, so the user's lines in its body are of the first call.
             within = partial(_within, source_info.replace(name_stack=names), equations.is_from_library(inner))
             results = _read(graph, inner, operands, nodes, within)
         else:
             node = Node(graph, eqn, operands, source_info)
-            if not whole and not _is_one_op(eqn):
+            if is_entered:
                 node.bodies = [inside(node, partial(_read_body, node, body)) for body in bodies_of(eqn)]
             nodes.append(node)
             results = node.outputs
@@ -98,16 +99,6 @@ def _read(
 def _within(call: SourceInfo, takes_line: bool, eqn: JaxprEqn) -> SourceInfo:
     traceback = call.traceback if takes_line else eqn.source_info.traceback
     return SourceInfo(traceback, call.name_stack + eqn.source_info.name_stack)
-
-
-def _is_one_op(eqn: JaxprEqn) -> bool:
-    """Whether this is a jit that users think of as one op, such as `jnp.clip`."""
-    if not equations.is_plain_jit(eqn) or not equations.is_from_library(eqn.params["jaxpr"]):
-        return False
-    if equations.name_of(eqn) in equations.ANCHORS:
-        return True
-    post_ops = equations.as_post_ops(eqn) if equations.is_pure(eqn) else None
-    return post_ops is not None and len(post_ops.steps) > 0
 
 
 def _read_body(node: Node, body: Body) -> Graph:

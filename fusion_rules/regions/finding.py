@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fusion_rules.equations import RESIZES
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.regions.anchors import REDUCTIONS, Anchor, global_pool
 from fusion_rules.regions.frames import Frame
@@ -19,7 +20,7 @@ class Units:
         self._by_result: dict[Value, Unit] = {}
         for node in graph.live_nodes():
             anchor = node.group.anchor if node.group else node
-            if anchor.layer or anchor.name in ("resize", "fused_resize"):
+            if anchor.layer or anchor.name in RESIZES:
                 nodes = [anchor, *(node.group.post_ops if node.group else ())]
                 unit = self._anchored(nodes) if node is nodes[-1] else None
             else:

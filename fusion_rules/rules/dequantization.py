@@ -65,7 +65,9 @@ class Dequantization(NamedTuple):
 
     def applied_to(self, values: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
         """As one equation, which this module recognises again."""
-        op = Op(Conversion("dequantize"), dtype or self.dtype, (Traced.PARAMS,), backend=current_backend())
+        original = jaxops_op(self.nodes[-1])
+        backend = original.backend if original else current_backend()
+        op = Op(Conversion("dequantize"), dtype or self.dtype, (Traced.PARAMS,), backend=backend)
         constants = (each.reshape(()) if each.size == 1 else each for each in self.constants)
         result = elementwise_p.bind(values, *constants, op=op)
         return result if self.mask is None else jnp.where(self.mask, result, 0)
@@ -131,7 +133,9 @@ def _from_fake_quantize(node: Node) -> Dequantization | None:
     ranges = [unbroadcast(value, node.output.ndim).constant for value in node.inputs[1:]]
     if any(each is None for each in ranges):
         return found
-    low, high = (np.asarray(each, np.float64) for each in ranges[2:])
+    input_low, input_high, low, high = (np.asarray(each, np.float64) for each in ranges)
+    if not all(np.isfinite(each).all() for each in (input_low, input_high)):
+        return None
     dtype = np.dtype(np.int8 if np.any(low < 0) else np.uint8)
     with np.errstate(all="ignore"):
         scale = (high - low) / (op.function.levels - 1)

@@ -14,6 +14,7 @@ from fusion_rules.regions.anchors import Anchor, as_anchor
 from fusion_rules.rules import move_guards
 from fusion_rules.rules.choose_layout import fills_vectors, has_cpu_kernels, repays_a_kernel, why_no_layer
 from fusion_rules.rules.dequantization import Dequantization, as_dequantization
+from fusion_rules.rules.keep_nan import nan_can_be_kept
 from fusion_rules.sources import label_of, mention
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from jaxops.layers.layer import WORD
@@ -66,9 +67,9 @@ def _of_dequantized(node: Node) -> Iterator[Match]:
     found = as_dequantization(node.inputs[0])
     if found and found.mask is None and found.integer_dtype.itemsize == 1:
         anchor = as_anchor(node)
-        captures = {"node": node, "anchor": anchor, "dequantization": found, "constants": found.constants}
+        captures = {"node": node, "anchor": anchor, "dequantization": found, "dequantizations": [found]}
         weights = _as_weights(node.inputs[1], output_axes(node)[0]) if isinstance(anchor, Anchor) else None
-        yield Match([*found.nodes, node], captures | {"weights": weights})
+        yield Match([*found.nodes, node], captures | {"constants": found.constants, "weights": weights})
 
 
 def _as_weights(value: Value, axis: int) -> Weights | None:
@@ -136,6 +137,7 @@ def int8_weights(node: Node, weights: Weights | None) -> str | None:
         sums_fit,
         repays_a_kernel,
         fills_vectors,
+        nan_can_be_kept,
     ],
     describe=lambda node, dequantization: (
         f"{label_of(node)} runs on the {dequantization.integer_dtype} values "

@@ -16,12 +16,14 @@ from jax.extend.core import jaxpr_as_fun
 
 from fusion_rules import views
 from fusion_rules.definitions import Guard, Rule, Stage, rule
+from fusion_rules.equations import RESIZES
 from fusion_rules.graph import Node
 from fusion_rules.patterns import Match, Pattern
 from fusion_rules.rules import move_guards as guards
 from fusion_rules.rules import recognition
 from fusion_rules.rules.constant_moves import CONSTANT_MOVES
 from fusion_rules.rules.dequantization import Dequantization, as_dequantization
+from fusion_rules.rules.keep_nan import nan_can_be_kept
 from fusion_rules.rules.recognition import RELU, Bounds
 from fusion_rules.sources import label_of, mention
 from jaxops.casting import saturating_cast
@@ -55,7 +57,7 @@ def _match(nodes: Sequence[Node], found: Sequence[Dequantization], **more: Any) 
 
 def _of_first_operand(node: Node) -> Iterator[Match]:
     found = as_dequantization(node.inputs[0])
-    is_resize = node.name in ("resize", "fused_resize")
+    is_resize = node.name in RESIZES
     # An elementwise op broadcasts by itself, so there is nothing to gain before one.
     is_operand = node.name == "broadcast_in_dim" and any(user.post_ops for user in node.output.users)
     if found and (is_resize or found.mask is None) and not is_operand:
@@ -68,7 +70,13 @@ def _moves(
     return rule(
         "move-dequantize",
         Pattern(frozenset(names), find),
-        requires=[guards.constant_parameters, *requires, guards.per_channel, guards.split_pays_off],
+        requires=[
+            guards.constant_parameters,
+            *requires,
+            guards.per_channel,
+            guards.split_pays_off,
+            nan_can_be_kept,
+        ],
         describe=lambda node, dequantization: (
             f"{label_of(node)} runs on the {dequantization.integer_dtype} values "
             f"of {mention(dequantization.nodes[-1])}"
@@ -80,7 +88,7 @@ def _moves(
 
 
 @_moves(
-    ["resize", "fused_resize"],
+    RESIZES,
     guards.nearest_only,
     guards.constant_sizes,
     guards.no_pads,
@@ -158,7 +166,11 @@ def past_clamp(dequantization: Dequantization, bounds: Bounds) -> jax.Array:
 
 def _of_prelu(node: Node) -> Iterator[Match]:
     op = recognition.jaxops_op(node)
-    is_prelu = op is None or getattr(op.function, "kind", "leaky_relu") == "leaky_relu"
+    if op:
+        is_prelu = getattr(op.function, "kind", "leaky_relu") == "leaky_relu"
+    else:  # A jitted derivative of leaky_relu has its name too.
+        steps = [step.primitive.name for step in node.post_ops.steps] if node.post_ops else []
+        is_prelu = [name for name in steps if name != "convert_element_type"] == ["ge", "mul", "select_n"]
     data, result = node.inputs[0], node.output
     if is_prelu and recognition.is_plain(node) and (data.shape, data.dtype) == (result.shape, result.dtype):
         yield from _of_first_operand(node)

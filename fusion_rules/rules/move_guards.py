@@ -10,6 +10,7 @@ import numpy as np
 
 from fusion_rules import views
 from fusion_rules.definitions import guard
+from fusion_rules.equations import RESIZES
 from fusion_rules.graph import Node, Value
 from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, require_uniform
 from fusion_rules.rules.dequantization import Dequantization
@@ -19,8 +20,10 @@ from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, h
 _FEW_ELEMENTS = 2**15
 _MAX_LOOKAHEAD = 16
 _FASTER_ON_BYTES = frozenset(
-    "concatenate fused_resize pad reduce_max reduce_min reduce_window_max reduce_window_min resize".split()  # noqa: SIM905
+    "conv_general_dilated dot_general reduce_max reduce_min reduce_window_max reduce_window_min".split()  # noqa: SIM905
 )
+# These gain nothing if they store floats all the same, but they can carry bytes on to one of those above.
+_CARRY_BYTES = frozenset({*CONSTANT_MOVES, *RESIZES, "concatenate", "pad", "relu"})
 
 
 def _why_not(move: Callable[[np.ndarray], Any], constants: Sequence[np.ndarray]) -> str | None:
@@ -58,14 +61,14 @@ def per_channel(dequantizations: list[Dequantization]) -> str | None:
 @guard
 def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | None:
     """Splitting adds two conversions, which only some ops earn back by running on bytes."""
-    size = dequantizations[0].nodes[-1].output.size
-    if not dequantizations[0].is_fake or (isinstance(size, int) and size <= _FEW_ELEMENTS):
+    sizes = [each.nodes[-1].output.size for each in dequantizations if each.is_fake]
+    if all(isinstance(size, int) and size <= _FEW_ELEMENTS for size in sizes):
         return None
     pending = [node]
     for each in pending:
         if each.name in _FASTER_ON_BYTES:
             return None
-        if len(pending) < _MAX_LOOKAHEAD and (each is node or each.name in (*CONSTANT_MOVES, "relu")):
+        if len(pending) < _MAX_LOOKAHEAD and (each is node or each.name in _CARRY_BYTES):
             pending += [user for value in each.outputs for user in islice(value.users, _MAX_LOOKAHEAD)]
     return "splitting the fake_quantize costs more than this op and those after it would gain from 8-bit data"
 

@@ -194,7 +194,8 @@ def test_fake_quantize_is_split_and_keeps_its_gradient(name, backend):
 
     x = floats(2, 4, 6, 4)
     assert applied(check(fn, x, tolerance=1e-6)).count("move-dequantize") == 2
-    assert equations(fn, x, name="reduce_window_max")[0].invars[0].aval.dtype.itemsize == 1
+    pools = equations(fn, x, name="reduce_window_max")  # one is in the branch for a NaN
+    assert sorted(eqn.invars[0].aval.dtype.itemsize for eqn in pools) == [1, 4]
     assert name == "binary" or np.any(gradient(optimize(fn), x)[0])
 
 

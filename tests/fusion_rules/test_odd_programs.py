@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from fusion_rules import explain, optimize
-from tests.fusion_rules.checks import applied, assert_close, check, floats
+from tests.fusion_rules.checks import applied, assert_close, check, dequantized, floats, integers
 
 X = floats(2, 6, 7, 3)
 
@@ -27,6 +27,27 @@ X = floats(2, 6, 7, 3)
 def test_a_jitted_library_function_is_not_taken_for_the_primitive_of_its_name(fn):
     assert_close(jax.jit(optimize(fn))(X), fn(X))
     assert_close(jax.vmap(optimize(fn))(X[None])[0], fn(X))
+
+
+def slopes(function):
+    """It has the name of `function`."""
+    return jax.jit(jax.vmap(jax.grad(function)))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jax.jit(functools.partial(jax.lax.mul, 2.0))(x @ floats(6, 3)),
+        lambda x: slopes(jax.lax.div)(x, np.full(6, 4, "float32")).max(),
+        slopes(jax.nn.leaky_relu),
+        lambda x: jax.jit(jnp.split, static_argnums=1)(x, 2)[1],
+        lambda x: jax.jit(jnp.reshape, static_argnums=1)(x, 6),
+    ],
+)
+def test_a_name_alone_does_not_say_what_a_call_computes(fn):
+    q, optimized = integers(6), optimize(lambda q: fn(dequantized(q)))
+    assert_close(optimized(q), fn(dequantized(q)))
+    assert_close(jax.vmap(optimized)(q[None])[0], fn(dequantized(q)))
 
 
 def test_work_on_a_matrix_that_is_an_argument_is_not_counted():

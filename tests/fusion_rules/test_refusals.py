@@ -197,7 +197,14 @@ CASES = [
         lambda x: jaxops.fake_quantize(x, -1.0, 1.0, -1.0, 1.0).T,
         floats(200, 200),
     ),
-    ("move-dequantize", "keeps-derivatives", logged_fake_quantize, X),
+    (
+        "move-dequantize",
+        "split-pays-off",
+        lambda x: jnp.pad(jaxops.fake_quantize(x, 0.0, 1.0, 0.0, 1.0), 1),
+        floats(200, 200),
+    ),
+    ("move-dequantize", "keeps-derivatives", lambda q: logged_fake_quantize(dequantized(q)), Q),
+    ("move-dequantize", "nan-can-be-kept", logged_fake_quantize, X),
     ("move-dequantize", "constant-parameters", lambda q, s: max_pool(dequantized(q, s)), Q, jnp.float32(0.5)),
     (
         "move-dequantize",

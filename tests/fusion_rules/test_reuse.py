@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxops
 from fusion_rules import optimize
 from tests.fusion_rules.checks import (
     assert_close,
@@ -39,6 +40,13 @@ def test_repeated_eager_calls_do_not_compile(name):
     optimize(BODIES[name])(X)
     with no_compilation():
         optimize(BODIES[name])(X)
+
+
+def test_nor_do_those_that_check_for_nan():
+    optimized = optimize(lambda x: jaxops.fake_quantize(x, 0.0, 1.0, 0.0, 1.0).T)
+    optimized(X)
+    with no_compilation():
+        optimized(X)
 
 
 @pytest.mark.parametrize("name", ["jit", "scan"])
