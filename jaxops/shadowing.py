@@ -4,13 +4,15 @@ import importlib
 import importlib.util
 import sys
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 
 def _require_our_layouts() -> None:
     file, folders = _location()
     # Another `layouts` is never run, as it may be the very script that is importing us.
-    if not (folders and PathFinder.find_spec("layouts.jax_compat", folders)):
+    our_module: Any = folders and PathFinder.find_spec("layouts.jax_compat", folders)
+    if not our_module:
         raise ImportError(
             f"jaxops needs its own package `layouts`, but {file or ', '.join(folders) or 'another module'} "
             "has the same name and hides it. Rename that, or take its folder off sys.path. "
@@ -18,8 +20,9 @@ def _require_our_layouts() -> None:
         )
     if not hasattr(importlib.import_module("layouts"), "Blocked"):
         raise ImportError(
-            f"jaxops needs its own package `layouts`, but another distribution of that name has replaced or "
-            f"removed files in {folders[0]}. Uninstall that one, and reinstall jaxops with --force-reinstall"
+            "jaxops needs its own package `layouts`, but another distribution of that name has replaced or "
+            f"removed {Path(our_module.origin).with_name('__init__.py')}. "
+            "Uninstall that one, and reinstall jaxops with --force-reinstall"
         )
 
 

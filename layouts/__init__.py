@@ -1,4 +1,4 @@
-"""Memory layouts, and arrays stored in them."""
+"""Memory layouts, and arrays stored in them. `LAYOUTS` is a tuple of every `Layout`."""
 
 from layouts.blocked import Blocked
 from layouts.layout import LAYOUTS, Layout
