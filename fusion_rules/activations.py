@@ -6,7 +6,7 @@ This decides what a report counts, and which side of a matmul takes a scale. No 
 
 from fusion_rules.bodies import bodies_of
 from fusion_rules.equations import ANCHORS
-from fusion_rules.graph import Graph, Node, Value
+from fusion_rules.graph import Graph, Node, Value, inherit_activation
 from fusion_rules.views import long_axes
 
 
@@ -23,7 +23,7 @@ def mark_activations(graph: Graph) -> None:
     for value in graph.inputs:
         value.is_activation = value in data and not value.is_constant
     for node in nodes:
-        node.mark_activations()
+        inherit_activation(node)
 
 
 def _data_operands(node: Node, computed: set[Value]) -> list[Value]:

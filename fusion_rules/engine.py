@@ -1,7 +1,7 @@
 """Applies rules to a graph. The refusals that are common to all rules are made here."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import jax
 from absl import logging
 
 from fusion_rules.bodies import inside
-from fusion_rules.definitions import Rule, wanted_captures
+from fusion_rules.definitions import Guard, Rule, wanted_captures
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.patterns import Match
 from fusion_rules.reading import splice, trace_replacement
@@ -70,8 +70,8 @@ class Engine:
         for match in rule.pattern.find(node):
             refusal = next(self._refusals(rule, match), None)
             if refusal is None:
-                sentence = "" if self.records is None else _call(rule.describe, match)
-                refusal = _call(rule.action, match) if rule.annotates else _replace(rule, match)
+                sentence = "" if self.records is None else _call(rule, rule.describe, match)
+                refusal = _call(rule, rule.action, match) if rule.annotates else _replace(rule, match)
             if refusal is None:
                 self.changed_derivatives |= not _keeps_derivatives(rule, match)
                 self._record(Record(rule.name, match.nodes[-1], None, sentence))
@@ -87,11 +87,7 @@ class Engine:
 
     def _refusals(self, rule: Rule, match: Match) -> Iterator[Refusal]:
         for guard in rule.guards:
-            if (reason := _call(guard.check, match)) is not None:
-                if not isinstance(reason, str):
-                    raise TypeError(
-                        f"the guard {guard.name!r} returned {reason!r}; return a sentence or None"
-                    )
+            if (reason := _why_refused(rule, guard, match)) is not None:
                 yield Refusal(guard.name, reason)
         last = match.nodes[-1]
         if not rule.annotates and (fused := next((node for node in match.nodes if node.group), None)):
@@ -107,14 +103,24 @@ class Engine:
             yield Refusal("keeps-derivatives", self.why_keep_derivatives)
 
 
-def _call(function: Any, match: Match) -> Any:
-    return function(**wanted_captures(function, match.captures))
+def _call(rule: Rule, function: Callable[..., Any], match: Match) -> Any:
+    return function(**wanted_captures(rule, function, match.captures))
+
+
+def _why_refused(rule: Rule, guard: Guard, match: Match) -> str | None:
+    try:
+        reason = _call(rule, guard.check, match)
+    except (TypeError, AttributeError) as error:
+        error.add_note(f"The guard {guard.name!r} sees arrays as Values: use .shape, .dtype and .constant.")
+        raise
+    if reason is not None and not isinstance(reason, str):
+        raise TypeError(f"the guard {guard.name!r} returned {reason!r}; return a sentence or None")
+    return reason
 
 
 def _keeps_derivatives(rule: Rule, match: Match) -> bool:
-    return (
-        _call(rule.keeps_derivatives, match) if callable(rule.keeps_derivatives) else rule.keeps_derivatives
-    )
+    keeps = rule.keeps_derivatives
+    return _call(rule, keeps, match) if callable(keeps) else keeps
 
 
 def _why_still_needed(node: Node, matched: Sequence[Node]) -> str | None:
@@ -129,12 +135,15 @@ def _why_still_needed(node: Node, matched: Sequence[Node]) -> str | None:
 def _replace(rule: Rule, match: Match) -> Refusal | None:
     old = match.nodes[-1]
     structure: Any
-    leaves, structure = jax.tree.flatten(wanted_captures(rule.action, match.captures))
+    leaves, structure = jax.tree.flatten(wanted_captures(rule, rule.action, match.captures))
     inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))
 
     def replacement(*arrays: jax.Array) -> Any:
         traced = dict(zip(inputs, arrays, strict=True))
-        return rule.action(**structure.unflatten(traced[x] if isinstance(x, Value) else x for x in leaves))
+        result = rule.action(**structure.unflatten(traced[x] if isinstance(x, Value) else x for x in leaves))
+        if result is None:
+            raise TypeError("it returned None; return the array that replaces the match")
+        return result
 
     try:
         program = trace_replacement(old, replacement, inputs)

@@ -15,6 +15,8 @@ from fusion_rules.rules import DEFAULT_RULES
 from fusion_rules.sources import label_of, source_of
 from fusion_rules.transform import Optimization, optimization_of
 
+_BUILT_IN = frozenset(DEFAULT_RULES.names)
+
 
 def explain(
     fn: Callable[..., Any], /, *args: Any, rules: Iterable[Rule] | None = None, **kwargs: Any
@@ -25,8 +27,9 @@ def explain(
 
     Args:
       fn: a function, or a result of `optimize` or `to_int8`, whose settings then apply.
-      args, kwargs: its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
-      rules: the rules to apply instead.
+      args: its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+      rules: the rules to apply, instead of `DEFAULT_RULES` or those that `fn` was optimized with.
+      kwargs: its keyword arguments.
     """
     optimization = optimization_of(fn) or Optimization(fn, DEFAULT_RULES)
     if rules is not None:
@@ -34,13 +37,21 @@ def explain(
     traced = tracing.trace(optimization.fn, args, kwargs, accepts_shapes=True)
     graph = traced.read(optimization.network_flags, optimization.layout)
     ops_before, records = sum(map(is_counted, graph.all_nodes())), list(_unentered_calls(graph))
+    own_rules = RuleSet(each for each in optimization.rules if each.name not in _BUILT_IN)
+    signatures = sorted({f"{node.name}/{len(node.inputs)}" for node in graph.all_nodes()})
     engine = optimization.engine(traced, records)
     engine.run(graph)
     decisions = tuple(
         Decision(rule, guard is None, reason, source_of(node), guard) for rule, node, guard, reason in records
     )
     ops = tuple(Outline(graph, records, graph.target).ops)
-    return Report(ops_before, sum(op.is_counted for op in ops), decisions, ops, optimization.layers(engine))
+    hints = tuple(
+        f"{name} matched nowhere. The ops, each with its number of operands, are {', '.join(signatures)}."
+        for name in own_rules.names
+        if all(each.rule != name for each in decisions)
+    )
+    ops_after = sum(op.is_counted for op in ops)
+    return Report(ops_before, ops_after, decisions, ops, optimization.layers(engine), hints)
 
 
 def _unentered_calls(graph: Graph) -> Iterator[Record]:

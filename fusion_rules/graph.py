@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -24,7 +23,13 @@ if TYPE_CHECKING:
 
 
 class Value:
-    """An array in the program. It has a type, and contents only if it is constant."""
+    """An array in the program, as patterns and guards see it. It has contents only if it is constant.
+
+    Attributes:
+      producer: the `Node` that computes it, or None for an input or a closed-over array.
+      users: the nodes that read it.
+      is_output: whether the function or loop body that it is in returns it.
+    """
 
     def __init__(self, aval: Any, producer: Node | None = None, data: Any = None) -> None:
         self.aval = aval
@@ -40,28 +45,32 @@ class Value:
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """Its lengths, which may be symbolic under `jax.export`."""
         return getattr(self.aval, "shape", ())
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of its elements."""
         return self.aval.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> Any:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def constant(self) -> np.ndarray | None:
-        """The contents, if they follow from literals and closed-over arrays alone."""
+        """The contents, if they follow from literals and closed-over arrays alone, or else None."""
         return constants.contents(self) if self.is_constant else None
 
     @property
     def current(self) -> Value:
-        """This value, or whatever has replaced it."""
+        """This value, or the one that a rule has put in its place."""
         value = self
         while value.replaced_by:
             value = value.replaced_by
@@ -69,7 +78,7 @@ class Value:
 
     @property
     def only_user(self) -> Node | None:
-        """The one node that reads this value. Being an output counts as being read."""
+        """The one node that reads this value, or None. Being an output counts as being read."""
         return next(iter(self.users)) if len(self.users) == 1 and not self.is_output else None
 
     def __repr__(self) -> str:
@@ -77,7 +86,14 @@ class Value:
 
 
 class Node:
-    """One equation."""
+    """One op in the program, as patterns and guards see it. Nested jits have been spliced in.
+
+    Attributes:
+      name: as `op` takes it.
+      inputs: a `Value` for each operand.
+      outputs: a `Value` for each result.
+      eqn: the jaxpr's equation.
+    """
 
     def __init__(self, graph: Graph, eqn: JaxprEqn, inputs: list[Value], source_info: SourceInfo) -> None:
         self.graph, self.eqn, self.inputs, self.source_info = graph, eqn, inputs, source_info
@@ -99,10 +115,12 @@ class Node:
 
     @property
     def params(self) -> dict[str, Any]:
+        """The equation's parameters, as `jax.make_jaxpr` prints them."""
         return self.eqn.params
 
     @property
     def output(self) -> Value:
+        """The first result."""
         return self.outputs[0]
 
     @property
@@ -112,7 +130,7 @@ class Node:
 
     @cached_property
     def post_ops(self) -> PostOps | None:
-        """This node as elementwise steps, if it is elementwise."""
+        """This node as elementwise steps, or None if it is not elementwise."""
         if not self.name.startswith("jaxops."):
             return equations.as_post_ops(self.eqn) if self.is_pure else None
         key = self.params["op"], *(value.aval for value in self.inputs)
@@ -121,33 +139,12 @@ class Node:
         return self.graph.flattened_ops[key]
 
     def rebind(self, *operands: Any, **changed_params: Any) -> Any:
-        """Applies this node's op to other operands."""
+        """In a replacement, applies this op to other arrays. Keywords replace entries of `params`."""
         params = self.eqn.primitive.get_bind_params({**self.params, **changed_params})
         results = self.eqn.primitive.bind(*operands, **params)
         if not self.eqn.primitive.multiple_results:
             return results
         return next(iter(results)) if len(self.outputs) == 1 else list(results)
-
-    def run(self, *operands: Any) -> Sequence[Any]:
-        """Binds the equation as JAX's own evaluator would."""
-        with self.context():
-            results = self.rebind(*operands)
-        return [results] if len(self.outputs) == 1 else results
-
-    @contextmanager
-    def context(self) -> Iterator[None]:
-        """The source line, name scope and settings under which the equation was traced."""
-        names = source_info_util.current_name_stack() + self.source_info.name_stack
-        with (
-            source_info_util.user_context(self.source_info.traceback, name_stack=names),
-            self.eqn.ctx.manager,
-        ):
-            yield
-
-    def mark_activations(self) -> None:
-        derived = self.name in equations.ANCHORS or any(value.is_activation for value in self.inputs)
-        for value in self.outputs:
-            value.is_activation = derived and not value.is_constant
 
     def __repr__(self) -> str:
         return self.name
@@ -241,7 +238,7 @@ class Graph:
             before.users, before.is_output, before.replaced_by = {}, False, after
         for index, node in enumerate(nodes):
             node.position = (*old.position, index)
-            node.mark_activations()
+            inherit_activation(node)
         old.replaced_by = nodes
         self.prune([*nodes, *_detach(old)])
         self.is_changed = True
@@ -271,6 +268,21 @@ class Graph:
             vars(each).clear()
 
 
+def inherit_activation(node: Node) -> None:
+    """What an anchor computes, or anything computes from an activation, is one too."""
+    derived = node.name in equations.ANCHORS or any(value.is_activation for value in node.inputs)
+    for value in node.outputs:
+        value.is_activation = derived and not value.is_constant
+
+
+def _run(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    """Binds the equation under the source line, name scope and settings that it was traced with."""
+    names = source_info_util.current_name_stack() + node.source_info.name_stack
+    with source_info_util.user_context(node.source_info.traceback, name_stack=names), node.eqn.ctx.manager:
+        results = node.rebind(*operands)
+    return [results] if len(node.outputs) == 1 else results
+
+
 def _detach(node: Node) -> list[Node]:
     """Stops `node` from counting as a consumer, and returns the producers that it read."""
     for value in node.inputs:
@@ -286,7 +298,7 @@ def run_nodes(nodes: Sequence[Node], arrays: dict[Value, Any], results: Sequence
         return arrays.get(value, value.data)
 
     for node in nodes:
-        arrays.update(zip(node.outputs, node.run(*map(read, node.inputs)), strict=True))
+        arrays.update(zip(node.outputs, _run(node, list(map(read, node.inputs))), strict=True))
         for value in node.inputs:
             if last_reader[value] is node:
                 arrays.pop(value, None)  # frees the memory in an eager run

@@ -4,14 +4,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusion_rules.graph import Node, Value
 from fusion_rules.views import uniform_value
+from jaxops.casting import is_float
 
 _COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
 
 
 class Match(NamedTuple):
-    """Nodes, of which the last gives the result, and what guards and the replacement may ask for."""
+    """One place where a pattern fits.
+
+    Attributes:
+      nodes: the ops to replace, in program order. The replacement gives the results of the last.
+      captures: what guards and the replacement may ask for by name. In the replacement each `Value` is an
+        array, also inside a list, tuple or dict.
+    """
 
     nodes: Sequence[Node]
     captures: dict[str, Any]
@@ -19,14 +28,31 @@ class Match(NamedTuple):
 
 @dataclass(frozen=True)
 class Pattern:
-    """`find(node)` yields the matches that include `node`, best first. No `names` stands for every node."""
+    """Where a rule is considered. Make one with `op` or `pattern`.
+
+    Attributes:
+      names: those of the nodes to try, or empty for every node.
+      find: takes such a node and yields the matches that include it, best first.
+    """
 
     names: frozenset[str]
     find: Callable[[Node], Iterable[Match]]
 
 
 def pattern(*names: str) -> Callable[[Callable[[Node], Iterable[Match]]], Pattern]:
-    """Makes a pattern from a generator of matches, which is run on each node with one of these names."""
+    """A decorator that makes a `Pattern`, for what `op` cannot say.
+
+    >>> @pattern("transpose")
+    ... def of_a_matrix(node):
+    ...     if node.output.ndim == 2:
+    ...         yield Match([node], {"x": node.inputs[0]})
+
+    Args:
+      names: the generator gets each `Node` with one of these names, or every node if there are none.
+        It yields each `Match` that includes the node, best first.
+    """
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f'pattern takes the names of ops, got {names!r}; write @pattern("mul") or @pattern()')
     return lambda find: Pattern(frozenset(names), find)
 
 
@@ -34,7 +60,8 @@ def op(name: str, /, *operands: Pattern | str | float, node: str | None = None) 
     """The pattern of one op, such as `op("log", op("exp", "x"))`.
 
     Args:
-      name: a primitive's name as a jaxpr prints it, or that of an elementwise function of JAX, like "relu".
+      name: what `jax.make_jaxpr` prints: a primitive, such as "mul", or the `name=` of an elementwise
+        function of JAX, such as "relu". An elementwise op of jaxops is "jaxops.add" and so on.
       operands: for each, another pattern, a name under which to capture it, or a number that must fill it.
         A name that is used twice must be the same value. Operands of commutative ops match in either order.
       node: a name under which to capture the op itself, for its `params` and `rebind`.
@@ -70,5 +97,11 @@ def _match_one(operand: Any, value: Value) -> Iterator[Match]:
         node = value.producer
         if node and len(node.outputs) == 1 and (not operand.names or node.name in operand.names):
             yield from operand.find(node)
-    elif uniform_value(value) == operand:
+    elif (number := uniform_value(value)) is not None and number == _rounded(operand, value.dtype):
         yield Match([], {})
+
+
+def _rounded(number: float, dtype: np.dtype) -> float:
+    """A program's 0.1 is the nearest number of its own dtype."""
+    with np.errstate(over="ignore"):
+        return float(np.asarray(number, dtype)) if is_float(dtype) else number

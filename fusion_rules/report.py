@@ -2,13 +2,11 @@
 
 import html
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion_rules.picture import PLAIN, REFUSED_COLOR, Op, draw
-
-_MAX_COLUMN_WIDTH = 48
+from fusion_rules.picture import PLAIN, Op, draw
+from fusion_rules.tables import REFUSED, Row, as_html, as_text, counted
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Decision:
       applied: whether it changed the program.
       reason: a sentence on what it did, or why it did not.
       source: the user's `file:line`.
-      guard: the name of the guard that refused, which stays the same when sentences are reworded.
+      guard: the name of the guard that refused, or None. It stays the same when sentences are reworded.
     """
 
     rule: str
@@ -40,8 +38,8 @@ class LayerPrecision:
       precision: "int8", or the float dtype that it keeps.
       input_range: the real values that its 8-bit input spans.
       weight_range: its least and greatest weight.
-      error: the relative error of the function's results with only this layer in 8 bits, if it can be.
-      reason: why it stays in float.
+      error: the relative error of the function's results with only this layer in 8 bits, or None.
+      reason: why it stays in float, or "".
     """
 
     name: str
@@ -52,7 +50,7 @@ class LayerPrecision:
     error: float | None
     reason: str = ""
 
-    def _row(self) -> tuple[str, ...]:
+    def _row(self) -> Row:
         ranges = (f"{low:.3g} to {high:.3g}" for low, high in (self.input_range, self.weight_range))
         error = "" if self.error is None else f"{self.error:.2%}"
         precision = f"{self.precision}, as {self.reason}" if self.reason else self.precision
@@ -61,14 +59,18 @@ class LayerPrecision:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as tables. A notebook also shows a picture of the program.
+    """The result of `explain`. It prints as tables, and a notebook also shows a picture of the program.
 
     Attributes:
-      ops_before, ops_after: the ops that pass over activations, with a fused group as one. Inputs, constants,
-        work on weights alone, reshapes and reorders do not count. The body of a loop counts once.
-      decisions: every rewrite and refusal, in the order that they were made.
-      ops: the program after the pass.
-      layers: for a result of `to_int8`, each layer with closed-over weights, in program order.
+      ops_before: how many ops of the function pass over activations. Inputs, constants, work on weights
+        alone, reshapes and reorders do not count. The body of a loop counts once.
+      ops_after: the same after the pass, with a fused group as one.
+      decisions: a `Decision` for every rewrite and refusal, in the order that they were made.
+      ops: the inputs, ops and fused groups after the pass. Each has `labels` (the op and what fused into it),
+        `result` (dtype and shape), `source`, `inputs` (indices in `ops`), `refusals`, and `runs_as`:
+        "a generated kernel" or "plain JAX", with the reason if an op gets no kernel.
+      layers: for a result of `to_int8`, a `LayerPrecision` for each layer with closed-over weights.
+      hints: a sentence for each rule of your own whose pattern matched nowhere.
     """
 
     ops_before: int
@@ -76,16 +78,17 @@ class Report:
     decisions: tuple[Decision, ...]
     ops: tuple[Op, ...]
     layers: tuple[LayerPrecision, ...] = ()
+    hints: tuple[str, ...] = ()
 
     def _title(self) -> str:
         applied = sum(each.applied for each in self.decisions)
         counts = f"{self.ops_before} {'op' if self.ops_before == 1 else 'ops'} before, {self.ops_after} after"
         return f"{counts}; {applied} applied, {len(self.decisions) - applied} refused"
 
-    def _tables(self) -> list[list[tuple[str, ...]]]:
+    def _tables(self) -> list[list[Row]]:
         """Each starts with its header. A line that runs once per layer gets one row, with a count."""
         decisions = [
-            (each.rule, "applied" if each.applied else "REFUSED", os.path.basename(each.source), each.reason)
+            (each.rule, "applied" if each.applied else REFUSED, os.path.basename(each.source), each.reason)
             for each in self.decisions
         ]
         ops = [
@@ -94,39 +97,17 @@ class Report:
             if len(op.labels) > 1 or op.runs_as not in ("", PLAIN)
         ]
         layers = [(str(number), *each._row()) for number, each in enumerate(self.layers)]
-        tables: dict[tuple[str, ...], Sequence[tuple[str, ...]]] = {
+        tables: dict[Row, Sequence[Row]] = {
             ("", "layer", "source", "input", "weights", "error", "precision"): layers,
             ("rule", "outcome", "source", "reason"): decisions,
             ("group", "result", "source", "runs as"): ops,
         }
-        return [[header, *_counted(rows)] for header, rows in tables.items() if rows]
+        return [[header, *counted(rows)] for header, rows in tables.items() if rows]
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._title(), *map(_as_text, self._tables())])
+        return "\n\n".join([self._title(), *map(as_text, self._tables()), *self.hints])
 
     def _repr_html_(self) -> str:
-        tables = "".join(map(_as_html, self._tables()))
-        return f"<div><p><b>{self._title()}</b></p>{draw(self.ops)}{tables}</div>"
-
-
-def _counted(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    counts = Counter(rows)
-    return [
-        (*row[:-1], f"{row[-1]} ({count} times)" if count > 1 else row[-1]) for row, count in counts.items()
-    ]
-
-
-def _as_text(rows: Sequence[tuple[str, ...]]) -> str:
-    # One very long cell must not push every other row's columns aside.
-    widths = [min(max(len(row[column]) for row in rows), _MAX_COLUMN_WIDTH) for column in range(len(rows[0]))]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _as_html(rows: Sequence[tuple[str, ...]]) -> str:
-    def line(tag: str, row: tuple[str, ...]) -> str:
-        style = "text-align:left" + (f";color:{REFUSED_COLOR}" if row[1] == "REFUSED" else "")
-        return (
-            "<tr>" + "".join(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell in row) + "</tr>"
-        )
-
-    return f"<table>{line('th', rows[0])}{''.join(line('td', row) for row in rows[1:])}</table>"
+        tables = "".join(map(as_html, self._tables()))
+        hints = "".join(f"<p>{html.escape(each)}</p>" for each in self.hints)
+        return f"<div><p><b>{self._title()}</b></p>{draw(self.ops)}{tables}{hints}</div>"

@@ -14,6 +14,7 @@ from fusion_rules.graph import Graph, Value
 from fusion_rules.reading import read_program
 from fusion_rules.target import Target
 from layouts import Layout, jax_compat
+from layouts.arrays import as_array, is_foreign_array, pillow_modes
 
 
 class ChangesArguments(ValueError):
@@ -52,7 +53,7 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, *, accepts_shapes: boo
     def is_input(leaf: Any) -> bool:
         return _is_array(leaf) or (accepts_shapes and isinstance(leaf, jax.ShapeDtypeStruct))
 
-    arrays, rebuild_arguments = _partition((args, kwargs), is_input)
+    arrays, rebuild_arguments = _partition(_with_host_arrays((args, kwargs)), is_input)
     rebuilders = []
 
     def on_arrays(*tracers: Any) -> list[Any]:
@@ -63,7 +64,7 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any, *, accepts_shapes: boo
         if list(map(id, left)) != list(map(id, tracers)):
             raise ChangesArguments(
                 "the function changes arrays in its arguments, which the pass cannot write back; "
-                "return the new values instead, as with nnx.split and nnx.merge"
+                "return the new values instead, as with nnx.split and nnx.merge(..., copy=True)"
             )
         return results
 
@@ -89,7 +90,7 @@ def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
         return results, _Rebuilder(rebuild)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
+        leaves, structure = jax.tree.flatten(_with_host_arrays((args, kwargs)))
         others = tuple(None if _is_array(leaf) else (leaf, type(leaf)) for leaf in leaves)
         results, rebuilder = on_arrays(structure, others, list(filter(_is_array, leaves)))
         return rebuilder.rebuild(results)
@@ -103,9 +104,21 @@ class _Rebuilder:
     rebuild: Callable[[Sequence[Any]], Any]
 
 
+def _with_host_arrays(tree: Any) -> Any:
+    """Reads torch tensors and the like, which would otherwise pass through as constants."""
+    if not any(map(_needs_reading, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda leaf: as_array("an argument", leaf) if _needs_reading(leaf) else leaf, tree)
+
+
+def _needs_reading(leaf: Any) -> bool:
+    """JAX takes a mutable array itself, and the mode of a Pillow image matters to a resize."""
+    return is_foreign_array(leaf) and not hasattr(leaf, "__jax_array__") and not pillow_modes(leaf)
+
+
 def _is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
-        return leaf.dtype.isnative and (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, np.number))
+        return leaf.dtype == bool or jnp.issubdtype(leaf.dtype, np.number)
     return isinstance(leaf, jax.Array)
 
 

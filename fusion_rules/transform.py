@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, overload
 
 import jax
@@ -48,6 +48,7 @@ class Optimization:
     rules: RuleSet
     network_flags: tuple[str, ...] = ()
     layout: Layout | None = None
+    _warnings: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -83,7 +84,9 @@ class Optimization:
             traced, reason = None, str(error)
         if traced is None:
             result = self.fn(*args, **kwargs)  # Under jit this raises the same error, with a plain traceback.
-            logging.log_first_n(logging.WARNING, "%r ran unoptimized: %s.", 1, self.fn, reason)
+            if reason not in self._warnings:
+                self._warnings.add(reason)
+                logging.warning("%r ran unoptimized: %s.", self.fn, reason)
             return result
         engine = self.engine(traced)
         with self.rewritten(traced, engine) as run:
@@ -147,20 +150,26 @@ def optimize(
 ) -> Any:
     """`fn` with its ops fused and folded. It keeps its pytrees, shapes, dtypes, effects and derivatives.
 
+    Values differ only by float reassociation and by fewer roundings, except that a replaced
+    `jax.image.resize` keeps a NaN local. Put `jax.jit` around the result: without it, each call traces again.
+
     >>> fast = jax.jit(optimize(preprocess))
 
     Args:
       fn: a function that `jax.jit` could trace. Array arguments are traced; other leaves pass through.
         Without it, `optimize` returns a decorator.
       rules: the rules in order of priority, such as `DEFAULT_RULES.without("fold-pad")`.
-      layout: the layout for regions of convolutions and pools on a CPU, instead of `choose-layout`'s pick.
-      network_flags: facts about the whole network that guards read: "fs_b_yx_fsv32_network".
+      layout: the layout for regions of convolutions and pools on a CPU, instead of `choose-layout`'s pick:
+        "byxf", "b_fs_yx_fsv4", "b_fs_yx_fsv8", "b_fs_yx_fsv16", "b_fs_yx_fsv32" or "fs_b_yx_fsv32".
+      network_flags: facts about the whole network that guards read. The only one is "fs_b_yx_fsv32_network".
     """
     rules = RuleSet(rules)
-    listed = [network_flags] if isinstance(network_flags, str) else network_flags
+    is_one = isinstance(network_flags, str) or not isinstance(network_flags, Iterable)
+    listed = [network_flags] if is_one else network_flags
     flags = tuple(arguments.choice("network_flags", each, NETWORK_FLAGS) for each in listed)
     chosen = None if layout is None else requested_layout(layout)
-    flags += (FSV32_NETWORK,) * (chosen == "fs_b_yx_fsv32")
+    if chosen == "fs_b_yx_fsv32":
+        flags += (FSV32_NETWORK,)
     if fn is ...:
         return functools.partial(optimize, rules=rules, layout=chosen, network_flags=flags)
     optimization = Optimization(fn, rules, flags, chosen)

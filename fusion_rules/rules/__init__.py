@@ -30,4 +30,5 @@ DEFAULT_RULES = RuleSet(
     )
     for rule in family.RULES
 )
+"""The built-in rules, as a `RuleSet` in order of priority."""
 NETWORK_FLAGS = (fusion.FSV32_NETWORK,)

@@ -1,3 +1,4 @@
+import functools
 import inspect
 from xml.etree import ElementTree
 
@@ -65,6 +66,14 @@ def test_the_text_is_a_table():
     assert lines[2].split() == ["rule", "outcome", "source", "reason"]
     assert lines[4].index("REFUSED") == lines[3].index("applied") == lines[2].index("outcome")
     assert lines[-1].startswith("resize + add")
+
+
+def test_a_long_group_wraps_within_its_column():
+    def fn(x):
+        return functools.reduce(lambda y, _: jnp.tanh(y), range(12), resized(x))
+
+    header, first, second = str(explain(fn, X)).splitlines()[-3:]
+    assert first.index("float32") == header.index("result") and second.endswith("tanh")
 
 
 def test_a_line_that_repeats_has_one_row():

@@ -77,6 +77,16 @@ def test_pytrees_and_other_leaves_pass_through():
     assert (actual["mode"], actual["others"]) == ("cubic", (None, 3, jax.nn.relu, inputs["key"]))
 
 
+def test_arrays_of_other_libraries_are_traced():
+    class Tensor:
+        def __array__(self, dtype=None, copy=None):
+            return np.asarray(X)
+
+    for x in (Tensor(), np.asarray(X).astype(">f4")):
+        assert applied(explain(block, x)) == applied(explain(block, X))
+        assert_close(optimize(block)(x), block(X))
+
+
 def test_as_a_decorator():
     class Model:
         @optimize
@@ -198,6 +208,12 @@ def test_a_function_that_reads_values_runs_as_it_is():
     assert_close(optimize(fn)(-abs(X)), fn(-abs(X)))
     with pytest.raises(jax.errors.TracerBoolConversionError):
         jax.jit(optimize(fn))(X)
+
+
+def test_each_function_that_runs_unoptimized_warns_once(caplog):
+    for fn in (optimize(lambda x: x[x > 0]), optimize(lambda x: x[x < 0])):
+        fn(SCALE), fn(SCALE)
+    assert caplog.text.count("ran unoptimized") == 2
 
 
 def test_no_tracer_leaks():

@@ -38,6 +38,19 @@ def test_what_does_not_match_is_not_reported():
     assert not explain(lambda x: jnp.log(x + 2), X, rules=[use_log1p]).decisions
 
 
+def test_a_rule_that_matches_nowhere_gets_a_hint():
+    rules = [use_log1p, rule("misspelt", op("Log", "x"))(lambda x: x)] + DEFAULT_RULES  # noqa: RUF005
+    report = explain(lambda x: jnp.log(x + 1), X, rules=rules)
+    (hint,) = report.hints
+    assert hint.startswith("misspelt matched nowhere") and "add/2, log/1" in hint and hint in str(report)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_number_matches_in_the_dtype_of_the_program(dtype):
+    tenth = rule("tenth", op("mul", "x", 0.1), requires=guard(lambda: None))(lambda x, by=10: x / by)
+    assert applied(explain(lambda x: x * 0.1 * 0.11, X.astype(dtype), rules=[tenth])) == ["tenth"]
+
+
 def test_the_engine_keeps_an_intermediate():
     def fn(x):
         y = x + 1
@@ -69,7 +82,12 @@ def test_derivatives_stay_the_originals_unless_a_rule_vouches_for_its_own():
 
 @pytest.mark.parametrize(
     ("replacement", "refusal"),
-    [(lambda x: x[0], "same-type"), (lambda x: x.astype(int), "same-type"), (lambda x: x @ x, "traces")],
+    [
+        (lambda x: x[0], "same-type"),
+        (lambda x: x.astype(int), "same-type"),
+        (lambda x: x @ x, "traces"),
+        (lambda x: None, "traces"),
+    ],
 )
 def test_a_faulty_replacement_leaves_the_program_alone(replacement, refusal):
     rules = [rule("faulty", op("sin", "x"))(replacement)]
@@ -94,6 +112,12 @@ def test_mistakes_in_a_rule_are_named():
         )(X)
     with pytest.raises(TypeError, match="decorate it with @guard"):
         rule("bare", op("sin", "x"), requires=[lambda x: None])
+    with pytest.raises(TypeError, match=r"use \.shape, \.dtype and \.constant"):
+        explain(jnp.sin, X, rules=[rule("a", op("sin", "x"), requires=guard(lambda x: x > 0))(lambda x: x)])
+    with pytest.raises(TypeError, match="without arguments"):
+        guard("name")
+    with pytest.raises(TypeError, match="decorate it with @rule"):
+        optimize(jnp.sin, rules=[jnp.cos])
     with pytest.raises(TypeError, match="make one with op"):
         rule("text", "sin")
     with pytest.raises(TypeError, match="a pattern, a name or a number"):
