@@ -209,7 +209,6 @@ class Pointer:
         return value.differs(0) if self.dtype == BOOL else value
 
     def store_masked(self, value: Value, mask: Value) -> None:
-        value = value.resized(U8) if self.dtype == BOOL else value
         name = f"llvm.masked.store.{_suffix(value)}.p{self.space}"
         self.code.call(name, value, self, self.code.constant(1, I32), mask)
 

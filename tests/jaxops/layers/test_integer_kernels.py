@@ -171,6 +171,13 @@ def test_requantizing_rounds_to_even_saturates_and_zeroes_nan(target, dtype):
     )
 
 
+@each_target
+@pytest.mark.parametrize("channels", [1, 17])
+def test_one_last_channel_is_stored_as_one_byte(target, channels):
+    layer = make_layer("max", (1, channels, 2, 5), channels, SAME_3X3, source="fs_b_yx_fsv32")
+    check(layer, guarded(layer, layer_kernel(layer, target)))
+
+
 @pytest.mark.parametrize("source", ["byxf", "bfyx"])
 @pytest.mark.parametrize("channels", [1, 3, 4, 6])
 def test_few_channels_in_plain_layouts(source, channels):

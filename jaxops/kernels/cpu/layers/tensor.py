@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import I32, I64, U64, Pointer, Value
+from jaxops.kernels.ir.values import F32, I32, I64, U64, Pointer, Value
 from jaxops.layers.layer import WORD, Shape
 from layouts import Layout
 
@@ -85,11 +85,17 @@ class Tensor(NamedTuple):
         return self.at(index).load_masked(self._present(index[1], lanes))
 
     def store(self, index: Sequence[Index], vector: Value) -> None:
-        lanes = vector.lanes or 1
+        lanes, pointer, code = vector.lanes or 1, self.at(index), self.start.code
         if self.channels % lanes == 0:
-            self.at(index).store(vector)
+            pointer.store(vector)
+        elif vector.dtype == F32:
+            pointer.store_masked(vector, self._present(index[1], lanes))
         else:
-            self.at(index).store_masked(vector, self._present(index[1], lanes))
+            # LLVM turns a masked store of one narrowed integer into a store of the wide one.
+            is_whole = code.value(index[1]) <= self.channels - lanes
+            for condition, count in ((is_whole, lanes), (~is_whole, self.channels % lanes)):
+                with code.when(condition):
+                    pointer.store(vector.head(count))
 
     def _present(self, channel: Index, lanes: int) -> Value:
         code = self.start.code
