@@ -41,11 +41,11 @@ def convert(x: Value, dtype: np.dtype) -> Value:
 
 
 def saturating_cast(x: Value, dtype: np.dtype, *, bounded: bool = False) -> Value:
-    """As `casting.saturating_cast`. `bounded` promises finite values that fit in 32 bits."""
+    """As `casting.saturating_cast`. `bounded` promises finite values that fit in int32 or in `dtype`."""
     if dtype.kind not in "iu" or x.dtype in (dtype, BOOL):
         return convert(x, dtype)
     x = _widen(x) if x.dtype in (F16, BF16) else x
-    if x.dtype.kind == "f" and not bounded:
+    if x.dtype.kind == "f" and not (bounded and np.can_cast(dtype, I32)):
         return _truncate(intrinsic("rint", x), dtype)
     if x.dtype.kind == "f":
         x = intrinsic("rint", x).cast("fptosi", I32)

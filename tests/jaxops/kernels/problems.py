@@ -37,7 +37,7 @@ def ragged(input_length, output_length, taps, whole):
 
 def ragged_resampling(x, sizes, taps, accumulator, rounding=None):
     passes = tuple(
-        Pass(axis, Sampling(ragged, x.shape[axis], length, (taps, accumulator == np.int32)), rounding)
+        Pass(axis, Sampling(ragged, x.shape[axis], length, (taps, rounding is not None)), rounding)
         for axis, length in sizes.items()
     )
     return Resampling(passes, None if accumulator is None else np.dtype(accumulator), x.dtype)

@@ -84,6 +84,7 @@ def test_every_pipeline_on_a_volume(run):
         ("float32", 3, np.float32, None),
         ("int16", 1, None, None),
         ("uint8", 4, np.int32, Rounding(1, np.dtype(np.uint8))),
+        ("uint32", 2, np.float64, Rounding(0, np.dtype(np.uint32))),
     ],
 )
 def test_every_pipeline_on_a_ragged_table(run, sizes, dtype, taps, accumulator, rounding):
