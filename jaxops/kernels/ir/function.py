@@ -43,13 +43,13 @@ class Function:
             Pointer(self, f"%p{index}") if dtype is None else Value(self, f"%p{index}", dtype)
             for index, dtype in enumerate(parameters)
         ]
-        self.attributes = "nounwind"
+        self.linkage, self.attributes = "external", "nounwind"
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
 
     def __str__(self) -> str:
-        header = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))})"
+        header = f"define {self.linkage} {self.returns} @{self.name}({', '.join(map(str, self.parameters))})"
         end = "ret void" if self.returns.endswith("void") else f"ret {self.returns} zeroinitializer"
         return "\n".join((f"{header} {self.attributes} {{", *self._entry, *self._lines, end, "}"))
 
@@ -100,6 +100,19 @@ class Function:
         if like is None:
             return self.emit(text)
         return Pointer(self, self.assign(text)) if isinstance(like, Pointer) else like.derive(text)
+
+    def call_shared(self, name: str, body: Callable[..., Value], *arguments: Value) -> Value:
+        """`body(*arguments)`, as a call to the module's one copy of it. All values have one type."""
+        first = arguments[0]
+        name = f"{name}.{first.lanes}.{first.dtype}"
+        if name not in self.module.declarations:
+            shared = self.module.function(name, returns=first.type)
+            shared.linkage, shared.attributes = "internal", f"{self.attributes} noinline"
+            shared.parameters = [
+                Value(shared, f"%p{n}", first.dtype, first.lanes) for n in range(len(arguments))
+            ]
+            shared.leave(body(*shared.parameters))
+        return self.call(name, *arguments, like=first)
 
     def leave(self, result: Value | Pointer | None = None) -> None:
         self.emit("ret void" if result is None else f"ret {result}")

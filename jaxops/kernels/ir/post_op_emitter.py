@@ -28,6 +28,9 @@ from jaxops.kernels.ir.values import (
 )
 
 MAX_STEPS = 256
+# Each of these is dozens of instructions, and LLVM's time grows faster than the length of a loop's body.
+_LONG_STEPS = frozenset({"erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "tanh"})
+_MAX_INLINED_STEPS = 8
 
 
 class _NoCode(Exception):
@@ -52,11 +55,13 @@ def why_no_code(post_ops: PostOps) -> str | None:
 def emit_post_ops(post_ops: PostOps, inputs: Sequence[Value]) -> Value:
     """The result has the lanes of the first input. Steps on scalars alone stay scalar."""
     code = inputs[0].code
-    result = post_ops.interpret(inputs, lambda each: code.constant(each.value, each.dtype), _emit_step)
+    inlines = sum(step.primitive.name in _LONG_STEPS for step in post_ops.steps) <= _MAX_INLINED_STEPS
+    emit = functools.partial(_emit_step, inlines)
+    result = post_ops.interpret(inputs, lambda each: code.constant(each.value, each.dtype), emit)
     return result.splat(inputs[0].lanes)
 
 
-def _emit_step(step: Step, *arguments: Value) -> Value:
+def _emit_step(inlines: bool, step: Step, *arguments: Value) -> Value:
     name, params = step.primitive.name, dict(step.params)
     lanes = max((each.lanes for each in arguments if each.lanes), default=None)
     arguments = tuple(each.splat(lanes) for each in arguments)
@@ -72,6 +77,8 @@ def _emit_step(step: Step, *arguments: Value) -> Value:
     emit = {**_ANY, **(_FLOATS if arguments[0].dtype.kind == "f" else _INTEGERS)}.get(name)
     if emit is None or params.get("accuracy") is not None:
         raise _NoCode(f"{name} on {arguments[0].dtype}")
+    if name in _LONG_STEPS and lanes and not inlines:
+        return convert(arguments[0].code.call_shared(name, emit, *arguments), step.dtype)
     options = [params[option] for option in ("y", "rounding_method") if option in params]
     return convert(emit(*arguments, *options), step.dtype)
 

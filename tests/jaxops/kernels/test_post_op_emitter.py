@@ -11,8 +11,11 @@ from jax import lax
 
 from jaxops.fusion.fused_resize import fused_resize
 from jaxops.fusion.post_ops import PostOps
+from jaxops.kernels.cpu.resize.kernel import resize_kernel
+from jaxops.kernels.cpu.targets import host_target
 from jaxops.resizing.lowering import why_not_post_op
 from jaxops.resizing.resize import plan_resize
+from tests.jaxops.kernels.problems import resize_problem
 
 SPECIAL = [
     0.0,
@@ -150,6 +153,21 @@ def test_booleans():
 def test_activations(name):
     x, function = np.linspace(-12, 12, 1001), getattr(jax.nn, name)
     np.testing.assert_allclose(in_kernel(function, x.astype(np.float32)), function(x), rtol=2e-6, atol=1e-6)
+
+
+def test_a_long_chain_has_one_copy_of_each_long_op():
+    def chain(x, count=10):
+        for _ in range(count):
+            x = lax.erf(abs(x) ** 1.25) + lax.tanh(x.astype(np.float64)).astype(np.float32)
+        return x
+
+    def divisions(count):
+        problem = resize_problem(x, (200,), (0,), post_op=lambda y: chain(y, count))
+        return resize_kernel(problem, host_target()).source.count("fdiv")
+
+    x = np.linspace(0.3, 3, 100, dtype=np.float32)
+    assert_as_xla(chain, x, rtol=1e-5)
+    assert divisions(10) == divisions(20)
 
 
 def test_an_op_without_code_is_named():
