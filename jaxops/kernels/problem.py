@@ -38,18 +38,22 @@ class Problem:
         operand_shapes: list[tuple[int, ...]],
     ) -> list[Problem]:
         """The problems that carry out `resampling`, each on the last one's result. Usually there is one."""
-        passes, accumulator = resampling.tabled_passes(), resampling.accumulator
+        (passes, pads), accumulator = resampling.tabled_passes(), resampling.accumulator
         if accumulator == F32 and any(each.table.taps > _MAX_FLOAT32_TAPS for each in passes):
             accumulator = F64
         if not resampling.is_ordered:
             passes.sort(key=lambda each: each.table.output_length / each.table.input_length)
+        groups = [
+            tuple(each[start : start + _MAX_PASSES])
+            for each in (passes, pads)
+            for start in range(0, len(each), _MAX_PASSES)
+        ] or [()]
         problems = []
-        while len(passes) > _MAX_PASSES:
+        for group in groups[:-1]:
             between = input_dtype if accumulator is None else accumulator
-            first = tuple(passes[:_MAX_PASSES])
-            problems.append(cls(shape, input_dtype, first, accumulator, between, PostOps((between,))))
-            shape, input_dtype, passes = problems[-1].output_shape, between, passes[_MAX_PASSES:]
-        last = cls(shape, input_dtype, tuple(passes), accumulator, resampling.dtype, post_ops)
+            problems.append(cls(shape, input_dtype, group, accumulator, between, PostOps((between,))))
+            shape, input_dtype = problems[-1].output_shape, between
+        last = cls(shape, input_dtype, groups[-1], accumulator, resampling.dtype, post_ops)
         return [*problems, last.with_operands(operand_shapes)]
 
     def with_operands(self, shapes: Sequence[tuple[int, ...]]) -> Problem:
@@ -87,8 +91,8 @@ class Problem:
     @cached_property
     def is_bounded(self) -> bool:
         """Whether every sum is known to be finite and to fit in 32 bits."""
-        gain = math.prod(abs(each.table.weights).sum(axis=1).max() for each in self.passes)
-        return is_integer(self.input_dtype) and gain * 256**self.input_dtype.itemsize < 2**30
+        gains = (abs(each.table.weights).sum(axis=1).max() for each in self.passes)
+        return is_integer(self.input_dtype) and math.prod(gains) * 256**self.input_dtype.itemsize < 2**30
 
     def _operand_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """An operand varies along all of the inner axes or along none."""

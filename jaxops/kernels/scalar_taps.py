@@ -19,16 +19,17 @@ class ScalarTaps:
     """
 
     def __init__(self, constants: Constants, table: TapTable, problem: Problem, unrolled: bool) -> None:
-        dtype, indices, weights = problem.work_dtype, table.indices, table.weights
-        absent = weights == 0
+        dtype, absent = problem.work_dtype, table.weights == 0
+        indices = table.first.astype(I32)[:, None] + np.arange(table.taps, dtype=I32)
+        weights = table.weights.astype(dtype)
         if not problem.zero_weights_suffice and not problem.copies and absent.any():
             heaviest = abs(weights).argmax(axis=1)[:, None]
             negligible = np.take_along_axis(weights, heaviest, axis=1) * 2.0 ** (-8 * dtype.itemsize)
-            indices = np.where(absent, table.first[:, None] + heaviest, indices)
-            weights = np.where(absent, negligible, weights)
+            np.copyto(indices, np.take_along_axis(indices, heaviest, axis=1), where=absent)
+            np.copyto(weights, negligible, where=absent)
         self.count: Index = table.taps if unrolled or table.taps == 1 else constants.integer(table.taps)
-        self._indices = constants.array(indices.astype(I32))
-        self._weights = None if problem.copies else constants.array(weights.astype(dtype))
+        self._indices = constants.array(indices)
+        self._weights = None if problem.copies else constants.array(weights)
         self._masks = None
         if not problem.zero_weights_suffice and (empty := absent.all(axis=1)).any():
             self._masks = constants.array((empty.astype(I64) - 1).astype(unsigned(dtype.itemsize)))

@@ -18,10 +18,10 @@ def resample(x: jax.Array, resampling: Resampling) -> jax.Array:
     shape = resampling.output_shape(x.shape)
     if 0 in shape or 0 in x.shape:
         return jnp.zeros_like(x, resampling.dtype, shape)
-    passes = resampling.tabled_passes()
+    passes, pads = resampling.tabled_passes()
     if not resampling.is_ordered and not any(each.table.is_traced for each in passes):
         passes.sort(key=_cheapest_first)
-    for index, (axis, table, rounding) in enumerate(passes):
+    for index, (axis, table, rounding) in enumerate(passes + pads):
         if resampling.accumulator is None:
             x = _pick(x, axis, table)
             continue
@@ -57,7 +57,7 @@ def _take(x: jax.Array, indices: TableArray, axis: int) -> jax.Array:
 
 
 def _along(axis: int, rank: int, values: TableArray) -> TableArray:
-    return values.reshape((values.shape[0],) + (1,) * (rank - axis - 1))
+    return jax.lax.expand_dims(values, range(1, rank - axis))
 
 
 def _pick(x: jax.Array, axis: int, table: TapTable) -> jax.Array:
@@ -68,11 +68,11 @@ def _pick(x: jax.Array, axis: int, table: TapTable) -> jax.Array:
 
 
 def _tap(x: jax.Array, axis: int, indices: TableArray, weights: TableArray) -> jax.Array:
-    weights = _along(axis, x.ndim, weights)
-    term = _take(x, indices, axis).astype(weights.dtype) * weights
+    factors = _along(axis, x.ndim, weights)
+    term = _take(x, indices, axis).astype(weights.dtype) * factors
     if not is_float(x.dtype) or (isinstance(weights, np.ndarray) and weights.all()):
         return term
-    return jnp.where(weights != 0, term, 0)
+    return jnp.where(factors != 0, term, 0)
 
 
 def _sum_taps(term: Callable[[TableArray], jax.Array], taps: TableArray) -> jax.Array:

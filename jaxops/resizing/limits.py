@@ -1,25 +1,57 @@
 """How large a resize may be. The checks use lengths alone, so a refusal allocates nothing."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from jaxops.arguments import Length
-from jaxops.resizing.resampling import Resampling
+
+if TYPE_CHECKING:
+    from jaxops.resizing.resampling import Pass, Resampling
 
 MAX_LENGTH = 2**26
 MAX_ELEMENTS = 2**36
+MAX_INPUT_ELEMENTS = 2**40
 
 
-def check_limits(input_shape: tuple[Length, ...], resampling: Resampling) -> None:
-    shape = resampling.output_shape(input_shape)
-    for each in resampling.passes:
-        before, after = input_shape[each.axis], shape[each.axis]
-        if any(isinstance(length, int) and length > MAX_LENGTH for length in (before, after)):
+def check_passes(passes: Sequence[Pass]) -> None:
+    """What can be checked without the data. It runs before anything can ask for a table."""
+    for each in passes:
+        before, after = each.sampling.input_length, each.sampling.output_length
+        if max(_known([before]), _known([after])) > MAX_LENGTH:
             raise ValueError(
                 f"the size takes axis {each.axis} from length {before} to {after}, past the limit of "
                 f"{MAX_LENGTH:,} for a resized axis; resize the data in pieces"
             )
-    if math.prod(length for length in shape if isinstance(length, int)) > MAX_ELEMENTS:
+    _check_result(
+        "the size gives the resized axes the lengths", [each.sampling.output_length for each in passes]
+    )
+
+
+def check_limits(input_shape: tuple[Length, ...], resampling: Resampling) -> None:
+    if _known(input_shape) > MAX_INPUT_ELEMENTS:
         raise ValueError(
-            f"the size gives a result of shape {shape}, past the limit of {MAX_ELEMENTS:,} elements; "
+            f"the input has shape {input_shape}, past the limit of {MAX_INPUT_ELEMENTS:,} elements; "
+            "resize it in pieces"
+        )
+    _check_result("the size gives a result of shape", resampling.output_shape(input_shape))
+    if resampling.is_ordered:  # Other resizes shrink first.
+        shape = list(input_shape)
+        for each in resampling.passes:
+            shape[each.axis] = each.sampling.output_length
+            _check_result(f"this convention resizes axis {each.axis} first, which gives the shape", shape)
+
+
+def _check_result(cause: str, shape: Sequence[Length]) -> None:
+    if _known(shape) > MAX_ELEMENTS:
+        raise ValueError(
+            f"{cause} {tuple(shape)}, past the limit of {MAX_ELEMENTS:,} elements; "
             "ask for a smaller size, or resize the batch in pieces"
         )
+
+
+def _known(lengths: Sequence[Length]) -> int:
+    """The product of those that are not symbolic."""
+    return math.prod(length for length in lengths if isinstance(length, int))

@@ -9,7 +9,10 @@ import numpy as np
 
 from jaxops.arguments import Length
 from jaxops.casting import is_integer
+from jaxops.resizing.limits import check_passes
 from jaxops.resizing.taps import Sampling, TapTable
+
+_CLOSE_ZOOM = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Resampling:
     dtype: np.dtype
     transposed: bool = False
 
+    def __post_init__(self) -> None:
+        check_passes(self.passes)
+
     def __repr__(self) -> str:
         passes = ", ".join(f"{each.axis}: {each.sampling}" for each in self.passes)
         return f"{{{passes}}}{'.T' if self.transposed else ''}"
@@ -64,16 +70,37 @@ class Resampling:
             result[each.axis] = each.sampling.input_length if self.transposed else each.sampling.output_length
         return tuple(result)
 
-    def tabled_passes(self) -> list[TabledPass]:
-        """The passes that do something. Traced tables cannot be transposed, and are left as they are."""
-        passes = []
+    def keeps_offsets(self, rtol: float = 1e-5) -> bool:
+        """Whether each output's weights are known to sum to one, so that an offset passes through."""
+
+        def sums_to_one(each: Pass) -> bool:
+            lengths = each.sampling.input_length, each.sampling.output_length
+            if not all(isinstance(length, int) and length for length in lengths):
+                return False
+            one = 2.0 ** (each.rounding.shift if each.rounding else 0)
+            return np.allclose(each.sampling.table().weights.sum(axis=1), one, rtol=rtol, atol=0)
+
+        return not self.transposed and all(map(sums_to_one, self.passes))
+
+    def tabled_passes(self) -> tuple[list[TabledPass], list[TabledPass]]:
+        """The passes that do something, and then any that only pad their result with zeros.
+
+        Traced tables cannot be transposed, and are left as they are.
+        """
+        passes, pads = [], []
         for each in self.passes:
             table = each.sampling.table()
             if self.transposed and not table.is_traced:
+                (start, stop), length = table.span, table.input_length
+                # The inputs around a small crop would otherwise get as many taps as those inside it.
+                if _CLOSE_ZOOM * (stop - start) < min(length, table.output_length):
+                    padding = TapTable.picking(stop - start, np.arange(length) - start).trimmed()
+                    pads.append(TabledPass(each.axis, padding, None))
+                    table = table.unpadded(start, length - stop)
                 table = table.transposed()
             if each.rounding or not table.is_identity:
                 passes.append(TabledPass(each.axis, table, each.rounding))
-        return passes
+        return passes, pads
 
     def batched(self) -> Resampling:
         """The same resize on data with one more leading axis."""

@@ -7,10 +7,9 @@ import numpy as np
 
 from jaxops.arguments import Length
 from jaxops.resizing.filters import Filter
+from jaxops.resizing.pieces import by_pieces
 from jaxops.resizing.taps import TableArray, TapTable, array_module
 from layouts.jax_compat import max_dim, min_dim
-
-_PIECE = 2**16  # weights
 
 
 class _Grid(NamedTuple):
@@ -32,12 +31,12 @@ class _Grid(NamedTuple):
             weights = weigh(phases[:, None] + xp.arange(taps) * pitch)
             return weights / weights.sum(axis=1, keepdims=True)
 
-        if xp is not np:
-            return TapTable(input_length, first, rows(first * pitch - self.centres))
-        # On a long axis most phases recur, and working in pieces keeps the temporaries small.
-        phases, which = np.unique(first * pitch - self.centres, return_inverse=True)
-        pieces = np.array_split(phases, min(len(phases) * taps // _PIECE + 1, len(phases)))
-        return TapTable(input_length, first, np.concatenate([rows(piece) for piece in pieces])[which])
+        def each_once(phases: np.ndarray) -> np.ndarray:
+            distinct, which = np.unique(phases, return_inverse=True)  # On a long axis most phases recur.
+            return rows(distinct)[which]
+
+        phases = first * pitch - self.centres
+        return TapTable(input_length, first, by_pieces(each_once if xp is np else rows, phases))
 
 
 def _grid(input_length: Length, output_length: Length, align_corners: bool) -> _Grid:

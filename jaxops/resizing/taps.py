@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.arguments import Length
+from jaxops.resizing.pieces import by_pieces, pieces
 
 # A NumPy array, or a traced JAX array where a length is symbolic.
 TableArray = Any
@@ -68,27 +69,42 @@ class TapTable:
             and np.array_equal(self.first, np.arange(self.input_length))
         )
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """Where the windows start and stop, all together."""
+        return int(self.first.min()), int(self.first.max()) + self.taps
+
     def without_overhang(self) -> TapTable:
         """Taps outside the input get weight zero."""
-        if not self.is_traced and 0 <= self.first.min() <= self.first.max() <= self.input_length - self.taps:
-            return self
-        indices = self.indices
-        inside = (indices >= 0) & (indices < self.input_length)
-        return replace(self, weights=self._xp.where(inside, self.weights, 0))
+
+        def inside(rows: TapTable) -> TableArray:
+            indices = rows.indices
+            return self._xp.where((indices >= 0) & (indices < self.input_length), rows.weights, 0)
+
+        return self._with_overhanging_rows(inside)
 
     def repeating_edges(self) -> TapTable:
         """Taps outside the input read the nearest edge sample."""
-        xp, last, indices = self._xp, self.input_length - 1, self.indices
-        before = xp.where(indices < 0, self.weights, 0).sum(axis=1, keepdims=True)
-        after = xp.where(indices > last, self.weights, 0).sum(axis=1, keepdims=True)
-        moved = self.without_overhang()._starting_at(xp.clip(self.first, 0, last), self.taps)
-        indices = moved.indices
-        return replace(moved, weights=moved.weights + before * (indices == 0) + after * (indices == last))
+        xp, last = self._xp, self.input_length - 1
+
+        def folded(rows: TapTable) -> TableArray:
+            indices = rows.indices
+            before = xp.where(indices < 0, rows.weights, 0).sum(axis=1, keepdims=True)
+            after = xp.where(indices > last, rows.weights, 0).sum(axis=1, keepdims=True)
+            moved = rows.without_overhang()._starting_at(xp.clip(rows.first, 0, last), self.taps)
+            indices = moved.indices
+            return moved.weights + before * (indices == 0) + after * (indices == last)
+
+        return replace(self._with_overhanging_rows(folded), first=xp.clip(self.first, 0, last))
 
     def normalized(self) -> TapTable:
         """Each output's weights sum to one, unless they summed to zero."""
-        total = self.weights.sum(axis=1, keepdims=True)
-        return replace(self, weights=self.weights / self._xp.where(total == 0, 1, total))
+
+        def scaled(weights: TableArray) -> TableArray:
+            total = weights.sum(axis=1, keepdims=True)
+            return weights / self._xp.where(total == 0, 1, total)
+
+        return replace(self, weights=by_pieces(scaled, self.weights))
 
     def unpadded(self, before: int, after: int) -> TapTable:
         """The table for data that lacks the zeros at its ends which this one was built for."""
@@ -99,15 +115,16 @@ class TapTable:
         table = self.without_overhang()
         if self.is_traced:
             return table
-        present = table.weights != 0
-        start = present.argmax(axis=1)
-        stop = self.taps - present[:, ::-1].argmax(axis=1)
-        used = present.any(axis=1)
-        taps = int(np.max(stop - start, where=used, initial=1))
-        # An output with no taps borrows a neighbour's window, so that nearby outputs read nearby inputs.
-        neighbour = np.maximum.accumulate(np.where(used, np.arange(len(used)), used.argmax()))
-        first = np.clip((self.first + start)[neighbour], 0, self.input_length - taps)
-        return table._starting_at(first, taps)
+        first, used, taps = np.empty_like(self.first), np.empty(self.output_length, bool), 1
+        for rows in pieces(*self.weights.shape):
+            present = table.weights[rows] != 0
+            start, stop = present.argmax(axis=1), self.taps - present[:, ::-1].argmax(axis=1)
+            first[rows], used[rows] = self.first[rows] + start, present.any(axis=1)
+            taps = int(np.max(stop - start, where=used[rows], initial=taps))
+        if not used.all():
+            # An output with no taps borrows a neighbour's window, so that nearby outputs read nearby inputs.
+            first = first[np.maximum.accumulate(np.where(used, np.arange(len(used)), used.argmax()))]
+        return table._starting_at(first.clip(0, self.input_length - taps, out=first), taps)
 
     def moving_forward(self) -> TapTable:
         """The equal table whose windows never step back, if this trimmed one has such a form; else itself."""
@@ -116,28 +133,51 @@ class TapTable:
 
     def transposed(self) -> TapTable:
         """The table of the transposed linear map, from a trimmed table with known lengths."""
-        outputs, taps = np.nonzero(self.weights)
-        inputs = self.first[outputs] + taps
-        first = np.full(self.input_length, self.output_length)
-        np.minimum.at(first, inputs, outputs)
-        columns = outputs - first[inputs]
-        weights = np.zeros((self.input_length, columns.max(initial=0) + 1))
-        weights[inputs, columns] = self.weights[outputs, taps]
+
+        def entries() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+            for rows in pieces(*self.weights.shape):
+                outputs, taps = np.nonzero(self.weights[rows])
+                outputs += rows.start
+                yield self.first[outputs] + taps, outputs, self.weights[outputs, taps]
+
+        first, count = np.full(self.input_length, self.output_length), 1
+        for inputs, outputs, _ in entries():
+            np.minimum.at(first, inputs, outputs)
+            count = np.max(outputs - first[inputs] + 1, initial=count)
+        weights = np.zeros((self.input_length, count))
+        for inputs, outputs, values in entries():
+            weights[inputs, outputs - first[inputs]] = values
         return TapTable(self.output_length, first, weights).trimmed()
 
+    def _with_overhanging_rows(self, weigh: Callable[[TapTable], TableArray]) -> TapTable:
+        """`weigh` gives new weights for some rows, and keeps those of a window that is inside the input."""
+        if self.is_traced:
+            return replace(self, weights=weigh(self))
+        rows = np.flatnonzero((self.first < 0) | (self.first > self.input_length - self.taps))
+        if not rows.size:
+            return self
+        weights = self.weights.copy()
+        for some in (rows[piece] for piece in pieces(rows.size, self.taps)):
+            weights[some] = weigh(TapTable(self.input_length, self.first[some], weights[some]))
+        return replace(self, weights=weights)
+
     def _starting_at(self, first: TableArray, taps: Length) -> TapTable:
-        """Moves each window over the same weights."""
-        xp, shifts = self._xp, first - self.first
+        """Moves each window over the same weights. It keeps `taps` of them, which is no more than it had."""
+        xp = self._xp
 
         def shifted(rows: Any) -> TableArray:
-            columns = shifts[rows, None] + xp.arange(taps)
+            columns = (first[rows] - self.first[rows])[:, None] + xp.arange(taps)
             kept = xp.clip(columns, 0, self.taps - 1)
             return xp.where(columns == kept, xp.take_along_axis(self.weights[rows], kept, axis=1), 0)
 
-        if self.is_traced or taps > self.taps:
+        if self.is_traced:
             return TapTable(self.input_length, first, shifted(slice(None)))
-        weights, moved = self.weights[:, :taps].copy(), np.flatnonzero(shifts)  # most windows stay
-        weights[moved] = shifted(moved)
+        moved = np.flatnonzero(first != self.first)
+        if taps == self.taps and not moved.size:
+            return self
+        weights = self.weights[:, :taps].copy()
+        for some in (moved[piece] for piece in pieces(moved.size, self.taps)):
+            weights[some] = shifted(some)
         return TapTable(self.input_length, first, weights)
 
 

@@ -1,8 +1,15 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxops.resizing import pieces
 from jaxops.resizing.taps import TapTable
+
+
+@pytest.fixture(autouse=True, params=[4, 2**16])
+def piece_size(request, monkeypatch):
+    monkeypatch.setattr(pieces, "_PIECE", request.param)
 
 
 @st.composite

@@ -27,6 +27,7 @@ from jaxops.kernels.cpu.shuffles import permute
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import BOOL, I64, Pointer, Value, multiply_add, select, unsigned
+from jaxops.resizing.pieces import pieces
 
 _MAX_WINDOW_REGISTERS = 4
 _MAX_UNROLLED_TAPS = 12
@@ -148,14 +149,22 @@ class PermuteRows(Stage):
         lanes = power_of_two_within(min(width, _GATHERED_LANES))
         cycles = taps * (costs.GATHERED_LANE * lanes + costs.PERMUTE) + costs.STORE
         yield _Window(cycles / lanes, lanes, 0, 1, self.source_dtype)
-        low = high = self._first_inputs(np.arange(width))
-        lanes = 1
-        while 2 * lanes <= min(width, self.lanes):
-            # The least and greatest input of every run of lanes, by doubling.
-            low, high = np.minimum(low[:-lanes], low[lanes:]), np.maximum(high[:-lanes], high[lanes:])
-            lanes, spread = 2 * lanes, int((high - low).max()) + 1
+        for lanes, spread in self._spreads(width).items():
             for dtype in dict.fromkeys((self.problem.work_dtype, self.source_dtype)):
                 yield from self._windows_over(spread, lanes, dtype)
+
+    def _spreads(self, width: int) -> dict[int, int]:
+        """For each size of vector, how many inputs lie between the first ones of its lanes, at most."""
+        spreads: dict[int, int] = {}
+        for piece in pieces(width, 1):
+            low = high = self._first_inputs(np.arange(max(piece.start - self.lanes, 0), piece.stop))
+            lanes = 1
+            while 2 * lanes <= min(width, self.lanes):
+                # The least and greatest input of every run of lanes, by doubling.
+                low, high = np.minimum(low[:-lanes], low[lanes:]), np.maximum(high[:-lanes], high[lanes:])
+                lanes *= 2
+                spreads[lanes] = max(int((high - low).max()) + 1, spreads.get(lanes, 0))
+        return spreads
 
     def _windows_over(self, spread: int, lanes: int, dtype: np.dtype) -> Iterator[_Window]:
         instruction, taps = self.target.permute(dtype), self.row_table.taps
@@ -180,18 +189,23 @@ class PermuteRows(Stage):
         width = tile_pixels * channels
         within_tile = np.minimum(np.arange(0, width, lanes), width - lanes)
         firsts = (self.grid.row.tile_starts(tile_pixels)[:, None] * channels + within_tile).ravel()
-        columns = firsts[:, None] + np.arange(lanes)
-        inputs = self._first_inputs(columns)
-        starts = inputs.min(axis=1)
-        if reads_input:
-            starts = np.minimum(starts, self.row_table.input_length * channels - self.reach)
         index_dtype = unsigned(self._window.dtype.itemsize) if self._window.registers else I64
-        indices = np.zeros((len(starts), self._index_lanes), index_dtype)
-        indices[:, :lanes] = inputs - starts[:, None]
-        weights = self.row_table.weights.astype(dtype)[columns // channels].transpose(0, 2, 1)
-        records = np.hstack(
-            [np.ascontiguousarray(a).reshape(len(a), -1).view(np.uint8) for a in (indices, weights)]
-        )
-        _, kept, patterns = np.unique(records.view(f"V{records.shape[1]}")[:, 0], True, True)
-        order = kept.argsort()  # of first use, so that a row walks the tables forward
-        return starts, order.argsort()[patterns].astype(np.int32), indices[kept[order]], weights[kept[order]]
+        fields = [
+            ("indices", index_dtype, (self._index_lanes,)),
+            ("weights", dtype, (self.row_table.taps, lanes)),
+        ]
+        starts, patterns = np.empty_like(firsts), np.empty(len(firsts), np.int32)
+        numbers: dict[bytes, int] = {}  # in order of first use, so that a row walks the tables forward
+        for piece in pieces(len(firsts), lanes * self.row_table.taps):
+            columns = firsts[piece, None] + np.arange(lanes)
+            inputs = self._first_inputs(columns)
+            starts[piece] = inputs.min(axis=1)
+            if reads_input:
+                starts[piece] = starts[piece].clip(max=self.row_table.input_length * channels - self.reach)
+            records = np.zeros(len(columns), fields)
+            records["indices"][:, :lanes] = inputs - starts[piece, None]
+            records["weights"] = self.row_table.weights[columns // channels].transpose(0, 2, 1)
+            keys = records.view(f"V{records.itemsize}").tolist()
+            patterns[piece] = [numbers.setdefault(key, len(numbers)) for key in keys]
+        distinct = np.frombuffer(b"".join(numbers), fields)
+        return starts, patterns, distinct["indices"], distinct["weights"]
