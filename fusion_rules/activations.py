@@ -7,7 +7,8 @@ This decides what a report counts, and which side of a matmul takes a scale. No 
 from fusion_rules.bodies import bodies_of
 from fusion_rules.equations import ANCHORS
 from fusion_rules.graph import Graph, Node, Value, inherit_activation
-from fusion_rules.views import long_axes
+from fusion_rules.shapes import long_axes
+from fusion_rules.views import is_broadcast
 
 
 def mark_activations(graph: Graph) -> None:
@@ -39,21 +40,12 @@ def _data_operands(node: Node, computed: set[Value]) -> list[Value]:
     if node.name == "dot_general":
         # Of two inputs, the matrix is the weights: on the right in `x @ w`, and on the left in `w @ x`.
         left, right = node.inputs
-        first = (
-            [right]
-            if left.is_constant or (left.ndim == 2 != right.ndim and not right.is_constant)
-            else [left]
-        )
-        return [value for value in node.inputs if value in computed] or first
+        is_left_weights = left.is_constant or (left.ndim == 2 and right.ndim != 2 and not right.is_constant)
+        return [value for value in node.inputs if value in computed] or [right if is_left_weights else left]
     if node.post_ops:
         full = [value for value in node.inputs if value.shape == node.output.shape]
         if not computed.isdisjoint(full):
             # With a batch of 1, a bias is as large as the data.
             full = [value for value in full if value in computed or len(long_axes(value.shape)) > 1]
-        return [value for value in full if not _is_broadcast(value)] or full or node.inputs
+        return [value for value in full if not is_broadcast(value)] or full or node.inputs
     return node.inputs
-
-
-def _is_broadcast(value: Value) -> bool:
-    node = value.producer
-    return node is not None and node.name == "broadcast_in_dim" and node.inputs[0].size != value.size

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules import equations
-from jaxops.casting import is_float
+from fusion_rules.shapes import shape_with
 from layouts import jax_compat
 
 if TYPE_CHECKING:
@@ -81,13 +81,12 @@ def _compute(node: Node, operands: list[np.ndarray]) -> Sequence[Any]:
         return operands
     if name == "broadcast_in_dim":
         lengths = dict(zip(node.params["broadcast_dimensions"], operands[0].shape, strict=True))
-        aligned = operands[0].reshape([lengths.get(axis, 1) for axis in range(result.ndim)])
-        return [np.broadcast_to(aligned, result.shape)]
+        return [np.broadcast_to(operands[0].reshape(shape_with(lengths, result.ndim)), result.shape)]
     if name == "squeeze" or (name == "reshape" and node.params["dimensions"] is None):
         return [operands[0].reshape(result.shape)]
     if name in _FLOAT_OPS and result.dtype in (np.float32, np.float64):
         is_conversion = name == "convert_element_type" and operands[0].dtype.kind != "c"
-        if is_conversion or all(is_float(each.dtype) and each.dtype == result.dtype for each in operands):
+        if is_conversion or all(each.dtype == result.dtype for each in operands):
             with np.errstate(all="ignore"):
                 return [np.asarray(_FLOAT_OPS[name](*operands), result.dtype)]
     unsharded = {key: None for key in ("sharding", "out_sharding") if key in node.params}

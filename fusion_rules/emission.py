@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from fusion_rules import views
-from fusion_rules.anchors import ResizeKernel, kernel_for, later_pass
+from fusion_rules.anchors import later_pass
 from fusion_rules.bodies import inside, rebind_with_bodies
+from fusion_rules.equations import RESIZES
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.reading import splice, trace_replacement
 from fusion_rules.regions.emission import emit_regions
+from fusion_rules.resize_groups import as_one_equation
 
 
 def finish(graph: Graph, is_eager: bool) -> None:
@@ -17,33 +19,21 @@ def finish(graph: Graph, is_eager: bool) -> None:
         emit_regions(graph)
     nodes = graph.live_nodes()
     # Settled first, as in a report, since it depends on neighbours that are about to be replaced.
-    kernels = {
-        node.group.last: (kernel, node.group)
-        for node in nodes
-        if node.group
-        and node is node.group.anchor
-        and isinstance(kernel := kernel_for(node), ResizeKernel)
-        and not later_pass(node.group)
-    }
+    groups = [node.group for node in nodes if node.group and node.name in RESIZES]
+    fused = {group.last: group for group in groups if not later_pass(group)}
     for node in nodes:
         for body in node.bodies:
             inside(node, functools.partial(finish, body, is_eager))
         if any(body.is_changed for body in node.bodies):
             _replace(node, functools.partial(rebind_with_bodies, node, is_eager), node.inputs)
-        elif node in kernels:
-            kernel, group = kernels[node]
-            _replace(node, *kernel.emit(group))
+        elif node in fused:
+            _replace(node, *as_one_equation(fused[node]))
     _precompute(graph)
 
 
 def _replace(node: Node, function: Callable[..., Any], inputs: list[Value]) -> None:
-    splice(
-        node,
-        trace_replacement(node, function, inputs),
-        inputs,
-        [node.group.anchor if node.group else node],
-        whole=True,
-    )
+    like = node.group.anchor if node.group else node
+    splice(node, trace_replacement(node, function, inputs), inputs, [like], whole=True)
 
 
 def _precompute(graph: Graph) -> None:
@@ -57,9 +47,13 @@ def _precompute(graph: Graph) -> None:
             weight_size.update(dict.fromkeys(node.outputs, size))
             if not views.is_reshape(node) or not is_work.isdisjoint(node.inputs):
                 is_work.update(node.outputs)
+
+    def is_worth_storing(value: Value) -> bool:
+        return weight_size[value] > 1 and value.size <= weight_size[value] and _is_unsharded(value)
+
     for node in reversed(nodes):
         is_wanted = node.replaced_by is None and not is_work.isdisjoint(node.outputs)
-        if is_wanted and all(v.size <= weight_size[v] > 1 and _is_unsharded(v) for v in node.outputs):
+        if is_wanted and all(map(is_worth_storing, node.outputs)):
             graph.replace(node, [], [Value(value.aval, data=value.constant) for value in node.outputs])
 
 

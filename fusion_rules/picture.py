@@ -44,10 +44,8 @@ def draw(ops: Sequence[Op]) -> str:
     parts += [markup for markup, _ in rows]
     if len(ops) > len(shown):
         parts.append(_text(_MARGIN, len(shown) * _ROW, f"and {len(ops) - len(shown)} more ops"))
-    width, height = (
-        max((right for _, right in rows), default=0) + _GAP,
-        (len(shown) + (len(ops) > len(shown))) * _ROW,
-    )
+    width = max((right for _, right in rows), default=0) + _GAP
+    height = min(len(ops), _MAX_ROWS + 1) * _ROW
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" role="img" '
         f'font-family="monospace" font-size="12" style="background:#fff">{"".join(parts)}</svg>'
@@ -73,18 +71,10 @@ def _row(op: Op, top: int) -> tuple[str, float]:
     if len(labels) > _MAX_LABELS:
         labels[_MAX_LABELS - 1 :] = [f"{len(labels) - _MAX_LABELS + 1} more"]
     parts, left = [], float(_MARGIN)
-    stroke = REFUSED_COLOR if op.refusals else "#57606a"
+    fill, stroke = "#f6f8fa" if op.is_counted else "#fff", REFUSED_COLOR if op.refusals else "#57606a"
     for label in labels:
         width = len(label) * _CHARACTER + 2 * _GAP
-        parts.append(
-            _box(
-                left,
-                top,
-                width,
-                _HEIGHT,
-                f'fill="{"#f6f8fa" if op.is_counted else "#fff"}" stroke="{stroke}"',
-            )
-        )
+        parts.append(_box(left, top, width, _HEIGHT, f'fill="{fill}" stroke="{stroke}"'))
         parts.append(_text(left + _GAP, top, label))
         left += width + _GAP
     is_kernel = op.runs_as.startswith(KERNEL)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion_rules.graph import Node, Value
+from fusion_rules.shapes import long_axes, shape_with
 
 
 def is_retyping(node: Node) -> bool:
@@ -27,8 +28,10 @@ def is_reshape(node: Node) -> bool:
     return node.name == "squeeze" or (node.name == "reshape" and node.params["dimensions"] is None)
 
 
-def long_axes(shape: tuple[Any, ...]) -> list[int]:
-    return [axis for axis, length in enumerate(shape) if length != 1]
+def is_broadcast(value: Value) -> bool:
+    """Whether `value` repeats the elements of a smaller one."""
+    node = value.producer
+    return node is not None and node.name == "broadcast_in_dim" and not is_reshape(node)
 
 
 def moved_axes(node: Node) -> dict[int, int] | None:
@@ -73,7 +76,7 @@ def unbroadcast(value: Value, rank: int) -> Operand:
     while (node := value.producer) and node.name != "transpose" and (moved := moved_axes(node)) is not None:
         value, axes = node.inputs[0], {before: axes[after] for before, after in moved.items()}
     lengths = {final: value.shape[axis] for axis, final in axes.items()}
-    return Operand(value, tuple(lengths.get(axis, 1) for axis in range(rank)))
+    return Operand(value, shape_with(lengths, rank))
 
 
 def uniform_value(value: Value) -> Any:

@@ -48,11 +48,8 @@ def global_pool(node: Node, source: Frame) -> Anchor | None:
     """A reduction over exactly the height and the width."""
     reduced = {source.axes[axis] for axis in node.params["axes"] if source.lengths[axis] != 1}
     kept = tuple(each for axis, each in enumerate(source.axes) if axis not in node.params["axes"])
-    if (
-        not reduced
-        or max(source.shape[2:]) > _MAX_POOL_SIDE
-        or reduced != {2, 3}.intersection(source.long_axes)
-    ):
+    spatial = {2, 3}.intersection(source.long_axes)
+    if not reduced or reduced != spatial or max(source.shape[2:]) > _MAX_POOL_SIDE:
         return None
     slides = [Slide(length) for length in source.shape[2:]]
     return _anchor(node, REDUCTIONS[node.name], source, Frame(node.output.shape, kept), slides)

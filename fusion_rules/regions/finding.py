@@ -1,6 +1,7 @@
 """Walks a graph forward from its layers, and lists what could run in their layout."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fusion_rules.equations import RESIZES
 from fusion_rules.graph import Graph, Node, Value
@@ -58,11 +59,8 @@ class Units:
 
     def _carrier(self, node: Node) -> Unit | None:
         sources = [(value, frame) for value in node.inputs if (frame := self._frame_of(value))]
-        if (
-            not sources
-            or node.output.dtype not in DTYPES
-            or not all(type(n) is int for n in node.output.shape)
-        ):
+        is_static = all(type(length) is int for length in node.output.shape)
+        if not sources or node.output.dtype not in DTYPES or not is_static:
             return None
         value, frame = sources[0]
         if node.post_ops:
@@ -90,33 +88,41 @@ def has_layouts(frame: Frame) -> bool:
 
 
 def _layer(nodes: list[Node], anchor: Anchor) -> LayerUnit:
-    first = nodes[0]
-    chain = Chain(first.output, anchor.result, nodes[1:])
-    nodes = [first, *chain.conversions, *nodes[1:]]
-    data, scale = Read(first.inputs[0], anchor.source), None
+    first, *following = nodes
+    chain = Chain(first.output, anchor.result, following)
     weights = first.inputs[1] if anchor.layer.kind == "convolution" else None
-    step = None
-    if weights and anchor.layer.is_integer:
-        if (quantize := _quantize_before(data, first, anchor)) and (
-            scaled := _before_scaling(Read(quantize.inputs[0], data.frame), quantize)
-        ):
-            assert quantize.inputs[0].producer is not None
-            nodes, (data, scale) = [quantize.inputs[0].producer, quantize, *nodes], scaled
-            step = float(quantize.params["op"].output_params.scale)
-    elif weights and (scaled := _before_scaling(data, first)):
-        assert data.value.producer is not None
-        nodes, (data, scale) = [data.value.producer, *nodes], scaled
+    data = Read(first.inputs[0], anchor.source)
+    load = (weights and _scaled_load(data, first, anchor)) or _Load([], data)
     return LayerUnit(
-        nodes,
+        [*load.nodes, first, *chain.conversions, *following],
         chain.frame,
-        [data],
+        [load.data],
         [*chain.reads.values()],
         anchor=anchor,
         chain=chain,
         weights=weights,
-        scale=scale,
-        step=step,
+        scale=load.scale,
+        step=load.step,
     )
+
+
+class _Load(NamedTuple):
+    """The nodes before a layer whose work it does as it loads `data`."""
+
+    nodes: list[Node]
+    data: Read
+    scale: Read | None = None
+    step: float | None = None
+
+
+def _scaled_load(read: Read, reader: Node, anchor: Anchor) -> _Load | None:
+    if not anchor.layer.is_integer:
+        return _before_scaling(read, reader)
+    quantize = _quantize_before(read, reader, anchor)
+    if not quantize or not (load := _before_scaling(Read(quantize.inputs[0], read.frame), quantize)):
+        return None
+    step = float(quantize.params["op"].output_params.scale)
+    return load._replace(nodes=[*load.nodes, quantize], step=step)
 
 
 def _quantize_before(read: Read, reader: Node, anchor: Anchor) -> Node | None:
@@ -129,22 +135,17 @@ def _quantize_before(read: Read, reader: Node, anchor: Anchor) -> Node | None:
     return node if node.params["op"].output_params.zero_point == anchor.layer.zero_point else None
 
 
-def _before_scaling(read: Read, reader: Node) -> tuple[Read, Read] | None:
+def _before_scaling(read: Read, reader: Node) -> _Load | None:
     """Squeeze-and-excite multiplies by a factor per image and channel, which a layer can do as it loads."""
-    node = read.value.producer
-    if (
-        not node
-        or node.name != "mul"
-        or read.value.only_user is not reader
-        or reader.inputs.count(read.value) > 1
-    ):
+    value, node = read.value, read.value.producer
+    if not node or node.name != "mul" or (node.group and node.group.anchor is not node):
         return None
-    if (node.group and node.group.anchor is not node) or {each.dtype for each in node.inputs} != {
-        read.value.dtype
-    }:
+    if value.only_user is not reader or reader.inputs.count(value) > 1:
+        return None
+    if any(each.dtype != value.dtype for each in node.inputs) or read.frame.shape[2:] == (1, 1):
         return None
     for data, factor in (node.inputs, node.inputs[::-1]):
         scale = Read.of(factor, read.frame)
-        if data.shape == read.value.shape and scale.frame.shape[2:] == (1, 1) != read.frame.shape[2:]:
-            return Read(data, read.frame), scale
+        if data.shape == value.shape and scale.frame.shape[2:] == (1, 1):
+            return _Load([node], Read(data, read.frame), scale)
     return None

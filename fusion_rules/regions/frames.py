@@ -9,6 +9,7 @@ import numpy as np
 
 from fusion_rules import views
 from fusion_rules.graph import Node
+from fusion_rules.shapes import long_axes
 from jaxops.layers.definition import as_operand, operand_shape
 from jaxops.layers.layer import Shape
 from layouts import Layout
@@ -30,7 +31,7 @@ class Frame(NamedTuple):
 
     @property
     def long_axes(self) -> list[int | None]:
-        return [self.axes[axis] for axis in views.long_axes(self.lengths)]
+        return [self.axes[axis] for axis in long_axes(self.lengths)]
 
     @property
     def order(self) -> Layout | None:
@@ -66,10 +67,8 @@ class Frame(NamedTuple):
         if is_whole and self.shape[2:] != (1, 1) and not isinstance(x, np.ndarray):
             return self.pack(x, layout)
         by_logical_axis = sorted(range(len(self.long_axes)), key=lambda axis: self.long_axes[axis] or 0)
-        logical = (
-            x.reshape([n for n in self.lengths if n != 1]).transpose(by_logical_axis).reshape(self.shape)
-        )
-        return as_operand(logical, layout)
+        squeezed = x.reshape([length for length in self.lengths if length != 1])
+        return as_operand(squeezed.transpose(by_logical_axis).reshape(self.shape), layout)
 
     def unpack(self, data: Any, layout: Layout) -> Any:
         assert self.order is not None

@@ -17,7 +17,6 @@ _REORDER_COST = 2
 
 
 class Reorder(NamedTuple):
-    unit: Unit
     value: Value
     source: Layout
     target: Layout
@@ -58,10 +57,10 @@ class Regions:
             for read in unit.reads:
                 needed = unit.data_layout(read, None, layout) if read in unit.data else layout
                 if read.value.is_activation and has_layouts(read.frame) and not self.held_source(unit, read):
-                    reorders.append(Reorder(unit, read.value, _order(read.frame), needed))
+                    reorders.append(Reorder(read.value, _order(read.frame), needed))
             inside = {node for reader in self._readers.get(unit, ()) for node in reader.nodes}
             if unit.result.is_output or not inside.issuperset(unit.result.users):
-                reorders.append(Reorder(unit, unit.result, layout, _order(unit.frame)))
+                reorders.append(Reorder(unit.result, layout, _order(unit.frame)))
         return [each for each in reorders if each.source != each.target]
 
     def _readers_of_held_units(self) -> dict[Unit, list[Unit]]:
@@ -71,7 +70,9 @@ class Regions:
             is_layer = isinstance(unit, LayerUnit)
             if is_layer and unit.frame.order != CHANNELS_LAST:
                 readers.setdefault(unit, [])
-            for read in unit.reads if unit in readers else unit.data if is_layer else ():
+            if unit not in readers and not is_layer:
+                continue
+            for read in unit.reads if unit in readers else unit.data:
                 if source := self._found.source_of(read):
                     readers.setdefault(source, []).append(unit)
         return readers

@@ -14,12 +14,11 @@ from fusion_rules import views
 from fusion_rules.graph import Node, Value
 from fusion_rules.regions.anchors import Anchor
 from fusion_rules.regions.frames import CHANNELS_LAST, Frame
-from jaxops.fusion.fused_resize import fused_resize
-from jaxops.fusion.post_ops import PostOps
+from fusion_rules.resize_groups import resize_then
+from jaxops.fusion.post_ops import Argument, Constant, PostOps, Step
 from jaxops.layers.layer import Layer
 from jaxops.layers.primitive import apply_layer
 from jaxops.layers.weights import pack_weights
-from jaxops.resizing.primitive import resized_type
 from layouts import Layout
 
 
@@ -56,34 +55,31 @@ class Chain:
         self.frame = frame
 
     def post_ops(self) -> PostOps:
-        def program(start: jax.Array, *operands: jax.Array) -> jax.Array:
-            scalars = {self._start: start, **dict(zip(self.reads, operands, strict=True))}
-            for node, values in self._nodes:
-                inputs = [
-                    jnp.asarray(each.data, each.dtype) if each.is_literal else scalars[each]
-                    for each in values
-                ]
-                scalars[node.output] = (
-                    node.post_ops.applied_like(start, inputs) if node.post_ops else inputs[0]
-                )
-            return scalars[self._nodes[-1][0].output] if self._nodes else start
+        """Its inputs are the anchor's result and then the `reads`."""
+        inputs, steps = [self._start, *self.reads], list[Step]()
+        arguments: dict[Value, Argument] = {value: number for number, value in enumerate(inputs)}
 
-        return PostOps.from_function(program, self._start.dtype, *(each.dtype for each in self.reads))
+        def append(step: Step, *operands: Argument) -> Argument:
+            steps.append(step._replace(arguments=operands))
+            return len(inputs) + len(steps) - 1
+
+        result: Argument = 0
+        for node, values in self._nodes:
+            operands = [Constant.of(x.data, x.dtype) if x.is_literal else arguments[x] for x in values]
+            result = (
+                node.post_ops.interpret(operands, lambda each: each, append) if node.post_ops else operands[0]
+            )
+            arguments[node.output] = result
+        return PostOps(tuple(value.dtype for value in inputs), tuple(steps), result)
 
 
 def _conversions_for(nodes: Sequence[Node], start: Value) -> Iterator[Node]:
-    for node in nodes:
-        for value in node.inputs:
-            source = value.producer
-            is_conversion = source and source.name == "jaxops.dequantize" and len(source.inputs) == 1
-            if (
-                source
-                and is_conversion
-                and not source.group
-                and value.only_user
-                and value.shape == start.shape
-            ):
-                yield source
+    for value in (value for node in nodes for value in node.inputs):
+        source = value.producer
+        if not source or source.name != "jaxops.dequantize" or source.group:
+            continue
+        if len(source.inputs) == 1 and value.only_user and value.shape == start.shape:
+            yield source
 
 
 class Inputs(NamedTuple):
@@ -155,15 +151,12 @@ class Resize(Unit):
         passes = tuple(
             replace(each, axis=layout.physical_axis(axes[each.axis] or 0)) for each in logical.passes
         )
-        resampling = replace(logical, passes=passes)
-        resized = resized_type(jax.typeof(inputs.data[0]), resampling=resampling)
-        original = jax.make_jaxpr(self.chain.post_ops())(resized, *inputs.operands)
-        return fused_resize(
+        return resize_then(
+            self.chain.post_ops(),
             *inputs.data,
             *inputs.operands,
-            resampling=resampling,
+            resampling=replace(logical, passes=passes),
             backend=self.nodes[0].params["backend"],
-            original=original,
         )
 
 

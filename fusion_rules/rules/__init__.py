@@ -9,6 +9,7 @@ from fusion_rules.rules import (
     integer_layers,
     keep_nan,
     move_dequantize,
+    padding,
     reorders,
     requantization,
     resize_input,
@@ -19,6 +20,7 @@ DEFAULT_RULES = RuleSet(
     for family in (
         image_resize,
         reorders,
+        padding,
         folding,
         move_dequantize,
         integer_layers,

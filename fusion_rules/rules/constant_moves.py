@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusion_rules.graph import Node
-from fusion_rules.views import long_axes
+from fusion_rules.shapes import long_axes, shape_with
 
 
 class CannotFollow(Exception):
@@ -34,9 +34,8 @@ def _reshape(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
     shared = [axis for axis in range(len(before) + 1) if math.prod(before[:axis]) in edges]
     start = max((axis for axis in shared if axis <= varying[0]), default=0)
     stop = min((axis for axis in shared if axis > varying[-1]), default=len(before))
-    if (start == 0 < varying[0] and before[0] != 1) or not all(
-        isinstance(n, int) for n in before[start:stop]
-    ):
+    takes_in_batch = start == 0 and varying[0] > 0 and before[0] != 1
+    if takes_in_batch or not all(isinstance(length, int) for length in before[start:stop]):
         raise CannotFollow("the constants vary by channel, and the reshape mixes channels with the batch")
     spread = np.broadcast_to(constant.reshape(constant.shape[start:stop]), before[start:stop])
     first, last = edges[math.prod(before[:start])], edges[math.prod(before[:stop])]
@@ -44,8 +43,7 @@ def _reshape(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
 
 
 def _placed(constant: np.ndarray, axes: Iterable[int], node: Node) -> np.ndarray:
-    lengths = dict(zip(axes, constant.shape, strict=True))
-    return constant.reshape([lengths.get(axis, 1) for axis in range(node.output.ndim)])
+    return constant.reshape(shape_with(dict(zip(axes, constant.shape, strict=True)), node.output.ndim))
 
 
 def _broadcast(node: Node, _: int, constant: np.ndarray) -> np.ndarray:

@@ -77,10 +77,8 @@ def as_dequantization(value: Value) -> Dequantization | None:
     node = before_retyping(value).producer
     if node is None or value.is_constant:
         return None
-    read = {"jaxops.dequantize": _from_op, "jaxops.fake_quantize": _from_fake_quantize}.get(
-        node.name, _by_hand
-    )
-    found = read(node)
+    readers = {"jaxops.dequantize": _from_op, "jaxops.fake_quantize": _from_fake_quantize}
+    found = readers.get(node.name, _by_hand)(node)
     if found is None or any(each is None for each in found.constants):
         return found
     real = np.promote_types(found.dtype, np.float32)
@@ -121,13 +119,8 @@ def _first_level(dtype: np.dtype, levels: int) -> int:
 
 
 def _from_fake_quantize(node: Node) -> Dequantization | None:
-    op: Any = jaxops_op(node)
-    if (
-        op.is_masked
-        or op.output_params
-        or node.inputs[0].shape != node.output.shape
-        or op.function.levels > _MAX_LEVELS
-    ):
+    op, is_broadcast = node.params["op"], node.inputs[0].shape != node.output.shape
+    if op.is_masked or op.output_params or is_broadcast or op.function.levels > _MAX_LEVELS:
         return None
     found = Dequantization([node], node.inputs[:3], np.dtype(np.uint8), None, None)
     ranges = [unbroadcast(value, node.output.ndim).constant for value in node.inputs[1:]]
@@ -149,9 +142,10 @@ def _from_fake_quantize(node: Node) -> Dequantization | None:
 
 def affine_before(value: Value) -> tuple[Value, Affine] | None:
     """The data that `value` scales or shifts, if it does so by something smaller."""
-    node = value.producer
-    for data in node.inputs if node else ():
-        affine = as_affine(node, data) if node else None
+    if not (node := value.producer):
+        return None
+    for data in node.inputs:
+        affine = as_affine(node, data)
         if affine and (affine.operand.source.size != data.size or affine.operand.source.is_constant):
             return before_retyping(data), affine
     return None

@@ -1,4 +1,4 @@
-"""Folds scales, shifts and zero padding into the convolution or matmul beside them.
+"""Folds scales and shifts into the convolution or matmul before them.
 
 Inference batch norm is a chain of per-channel shifts and scales, and any such chain is `y * g + b`.
 Since `conv(x, w) * g == conv(x, w * g)`, only a bias is left.
@@ -16,8 +16,9 @@ import numpy as np
 from fusion_rules import views
 from fusion_rules.definitions import guard, rule
 from fusion_rules.graph import Node, Value
-from fusion_rules.patterns import Match, op, pattern
+from fusion_rules.patterns import Match, pattern
 from fusion_rules.rules.recognition import Affine, as_affine
+from fusion_rules.shapes import is_at_most, long_axes, shape_with
 from fusion_rules.sources import label_of, mention
 from jaxops.casting import is_float
 
@@ -65,10 +66,13 @@ def scaled_anchor(anchor: Node) -> Iterator[Match]:
 
 
 def _follow(anchor: Node, branch: int) -> tuple[Match | None, bool]:
-    """Up to the first scale the chain takes any turn, so that guards can say what is wrong with it."""
+    """The chain that takes this branch where the anchor's result first forks, and whether it does fork.
+
+    Up to the first scale the chain takes any turn, so that guards can say what is wrong with it.
+    """
     side, weight_axes = _weight_axes(anchor)
     nodes, links, activations = [anchor], [], []
-    value, origins = anchor.output, {axis: axis for axis in views.long_axes(anchor.output.shape)}
+    value, origins = anchor.output, {axis: axis for axis in long_axes(anchor.output.shape)}
     is_scaled, has_fork, length = False, False, 0
     while len(nodes) < _MAX_CHAIN and value.users and (value.only_user or not is_scaled):
         node = value.only_user
@@ -101,12 +105,9 @@ def _follow(anchor: Node, branch: int) -> tuple[Match | None, bool]:
 
 
 def _is_activation(node: Node, value: Value) -> bool:
-    is_unary = all(each is value or not each.ndim for each in node.inputs)
-    return (
-        bool(node.post_ops)
-        and is_unary
-        and (node.output.shape, node.output.dtype) == (value.shape, value.dtype)
-    )
+    if not node.post_ops or (node.output.shape, node.output.dtype) != (value.shape, value.dtype):
+        return False
+    return all(each is value or not each.ndim for each in node.inputs)
 
 
 @guard
@@ -117,12 +118,8 @@ def inference_statistics(anchor: Node, links: list[Link]) -> str | None:
             node = value.producer
             if node is anchor:
                 return f"{mention(link.node)} uses statistics of the batch itself, as in training mode"
-            if (
-                node
-                and value.is_activation
-                and node.position > anchor.position
-                and len(pending) < _MAX_SEARCH
-            ):
+            is_later = node and value.is_activation and node.position > anchor.position
+            if node and is_later and len(pending) < _MAX_SEARCH:
                 pending.extend(each for each in node.inputs if each not in pending)
     return None
 
@@ -178,21 +175,16 @@ def in_range(weights: Value, links: list[Link]) -> str | None:
 
 @guard
 def pays_off(anchor: Node, weights: Value, links: list[Link], weight_axes: dict[int, int]) -> str | None:
-    if weights.is_constant and all(
-        link.affine.operand.source.is_constant for link in links if link.affine.scales
-    ):
+    scales = [link.affine.operand.source for link in links if link.affine.scales]
+    if all(each.is_constant for each in (weights, *scales)):
         return None
     uses = math.prod([length for axis, length in enumerate(anchor.output.shape) if axis not in weight_axes])
-    if _at_most(weights.size, _FEW_WEIGHTS) or _at_most(_MANY_USES, uses):
+    if is_at_most(weights.size, _FEW_WEIGHTS) or is_at_most(_MANY_USES, uses):
         return None
     return (
         f"the {weights.size} weights or their scales arrive at run time, so folding them on every call "
         "would cost more than it saves; close over them to fold once"
     )
-
-
-def _at_most(small: Any, large: Any) -> bool:
-    return not any(map(jax.export.is_symbolic_dim, (small, large))) and small <= large
 
 
 @rule(
@@ -238,48 +230,9 @@ def _placed(x: Any, axes: dict[int, int], rank: int) -> jax.Array:
     """`x`, which is longer than 1 only along the keys of `axes`, with those axes moved to their values."""
     order = sorted(range(x.ndim), key=lambda axis: axes.get(axis, -1))
     lengths = {after: x.shape[before] for before, after in axes.items()}
-    if len(views.long_axes(x.shape)) > 1:
+    if len(long_axes(x.shape)) > 1:
         x = x.transpose(order)
-    return x.reshape([lengths.get(axis, 1) for axis in range(rank)])
+    return x.reshape(shape_with(lengths, rank))
 
 
-@guard
-def zero_fill(fill: Value) -> str | None:
-    if views.uniform_value(fill) != 0:
-        return "the padding is not a constant zero"
-    return None
-
-
-@guard
-def spatial_edges_only(pad: Node, conv: Node) -> str | None:
-    spatial = conv.params["dimension_numbers"].lhs_spec[2:]
-    for axis, (low, high, interior) in enumerate(pad.params["padding_config"]):
-        if axis not in spatial and (low, high, interior) != (0, 0, 0):
-            return f"axis {axis} is padded, and it is not a spatial axis"
-        if interior != 0:
-            return f"axis {axis} is padded between its elements"
-    amounts = [amount for pair in (*pad.params["padding_config"], *conv.params["padding"]) for amount in pair]
-    if not all(_at_most(0, amount) for amount in amounts) or 0 in pad.inputs[0].shape:
-        return "a padding is negative or symbolic, or the data is empty"
-    return None
-
-
-@rule(
-    "fold-pad",
-    op("conv_general_dilated", op("pad", "x", "fill", node="pad"), "weights", node="conv"),
-    requires=[zero_fill, spatial_edges_only],
-    describe=lambda pad: f"{mention(pad)} became the convolution's own padding",
-    keeps_derivatives=True,
-)
-def fold_pad(x: jax.Array, weights: jax.Array, pad: Node, conv: Node) -> jax.Array:
-    added = [pad.params["padding_config"][axis] for axis in conv.params["dimension_numbers"].lhs_spec[2:]]
-    padding = tuple(
-        (own[0] + int(more[0]) * dilation, own[1] + int(more[1]) * dilation)
-        for own, more, dilation in zip(
-            conv.params["padding"], added, conv.params["lhs_dilation"], strict=True
-        )
-    )
-    return conv.rebind(x, weights, padding=padding)
-
-
-RULES = (fold_pad, fold_batch_norm)
+RULES = (fold_batch_norm,)

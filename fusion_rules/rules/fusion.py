@@ -32,11 +32,9 @@ def not_broadcast(step: FusionStep) -> str | None:
 def float16_eltwise(step: FusionStep) -> str | None:
     """clDNN's condition on an eltwise. Its legacy path fuses an activation of one input regardless."""
     anchor, result = step.anchor, step.anchor.output
-    if (
-        result.dtype != "float16"
-        or not _is_eltwise(anchor)
-        or (step.kind == "activation" and not step.operands)
-    ):
+    if result.dtype != "float16" or not _is_eltwise(anchor):
+        return None
+    if step.kind == "activation" and not step.operands:
         return None
     op = recognition.jaxops_op(anchor)
     batch = ((op and op.shape) or result.shape)[0]

@@ -15,6 +15,8 @@ from fusion_rules.rules import move_guards
 from fusion_rules.rules.choose_layout import fills_vectors, has_cpu_kernels, repays_a_kernel, why_no_layer
 from fusion_rules.rules.dequantization import Dequantization, as_dequantization
 from fusion_rules.rules.keep_nan import nan_can_be_kept
+from fusion_rules.rules.move_dequantize import describe_move
+from fusion_rules.shapes import long_axes, shape_with
 from fusion_rules.sources import label_of, mention
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from jaxops.layers.layer import WORD
@@ -38,7 +40,7 @@ def output_axes(node: Node) -> tuple[int, int]:
 
 
 def along(values: Any, axis: int, rank: int) -> Any:
-    return values.reshape([-1 if each == axis else 1 for each in range(rank)])
+    return values.reshape(shape_with({axis: -1}, rank))
 
 
 def integer_product(node: Node, x: jax.Array, weights: Any, zero_point: int) -> jax.Array:
@@ -78,7 +80,7 @@ def _as_weights(value: Value, axis: int) -> Weights | None:
     found = as_dequantization(value)
     if not found or found.is_fake or found.integer_dtype != np.int8 or found.has_zero_point:
         return None
-    if found.scale is None or found.mask is not None or set(views.long_axes(found.scale.shape)) - {axis}:
+    if found.scale is None or found.mask is not None or set(long_axes(found.scale.shape)) - {axis}:
         return None
     return Weights(found.source, found.scale.reshape(-1))
 
@@ -120,9 +122,9 @@ def one_whole_zero_point(dequantization: Dequantization) -> str | None:
 def int8_weights(node: Node, weights: Weights | None) -> str | None:
     if weights is None:
         return f"the weights of {mention(node)} are not int8 steps of one constant scale per output channel"
-    return (
-        "the sums are float64, and kernels scale them in float32" if node.output.dtype.itemsize > 4 else None
-    )
+    if node.output.dtype.itemsize > 4:
+        return f"the sums are {node.output.dtype}, and kernels scale them in float32"
+    return None
 
 
 @rule(
@@ -139,10 +141,7 @@ def int8_weights(node: Node, weights: Weights | None) -> str | None:
         fills_vectors,
         nan_can_be_kept,
     ],
-    describe=lambda node, dequantization: (
-        f"{label_of(node)} runs on the {dequantization.integer_dtype} values "
-        f"of {mention(dequantization.nodes[-1])} and int8 weights"
-    ),
+    describe=lambda node, dequantization: f"{describe_move(node, dequantization)} and int8 weights",
     stage=Stage.QUANTIZE,
     duplicates=True,
 )
@@ -156,21 +155,17 @@ def past_product(node: Node, dequantization: Dequantization, weights: Weights) -
 def _before_widening(value: Value) -> tuple[Value, int] | None:
     """The 8-bit array and the zero point of `q`, `q.astype(wider)` or `q.astype(wider) - zero_point`."""
     value, zero_point = views.before_retyping(value), 0
-    if (node := value.producer) and node.name == "sub" and value.dtype in (np.int16, np.int32):
+    is_wide = value.dtype in (np.int16, np.int32)
+    if is_wide and (node := value.producer) and node.name == "sub":
         value, zero_point = node.inputs[0], views.uniform_value(node.inputs[1])
         if value.shape != node.output.shape:
             return None
-    if (
-        (node := value.producer)
-        and node.name == "convert_element_type"
-        and value.dtype in (np.int16, np.int32)
-    ):
+    if is_wide and (node := value.producer) and node.name == "convert_element_type":
         value = node.inputs[0]
     if value.dtype not in (np.int8, np.uint8) or zero_point is None:
         return None
-    return (
-        (value, zero_point) if np.iinfo(value.dtype).min <= zero_point <= np.iinfo(value.dtype).max else None
-    )
+    limits = np.iinfo(value.dtype)
+    return (value, zero_point) if limits.min <= zero_point <= limits.max else None
 
 
 @pattern(*INTEGER_PRODUCTS)
@@ -204,10 +199,8 @@ def _of_integers_on_gpu(node: Node) -> Iterator[Match]:
     """Those that cuDNN cannot take. It gives no int32 results, and wants channels in fours in each group."""
     if node.graph.root.target.platform != "gpu":
         return
-    groups, (features, channels, *_) = (
-        node.params["feature_group_count"],
-        node.params["dimension_numbers"].rhs_spec,
-    )
+    groups = node.params["feature_group_count"]
+    features, channels, *_ = node.params["dimension_numbers"].rhs_spec
     shape = node.inputs[1].shape
     is_ragged = groups > 1 and (shape[features] % (WORD * groups) != 0 or shape[channels] % WORD != 0)
     if node.output.is_output or is_ragged:

@@ -30,17 +30,7 @@ from jaxops.casting import saturating_cast
 from jaxops.fusion.integer_pool import integer_pool
 from jaxops.resizing.primitive import resize_p
 
-_CLAMPS = (
-    "relu",
-    "relu6",
-    "clip",
-    "clamp",
-    "max",
-    "min",
-    "jaxops.maximum",
-    "jaxops.minimum",
-    "jaxops.activation",
-)
+_CLAMPS = (*recognition.ONE_SIDED_CLAMPS, "relu6", "clip", "clamp", "jaxops.activation")
 
 
 def _match(nodes: Sequence[Node], found: Sequence[Dequantization], **more: Any) -> Match:
@@ -64,6 +54,11 @@ def _of_first_operand(node: Node) -> Iterator[Match]:
         yield _match([node], [found])
 
 
+def describe_move(node: Node, dequantization: Dequantization) -> str:
+    source = mention(dequantization.nodes[-1])
+    return f"{label_of(node)} runs on the {dequantization.integer_dtype} values of {source}"
+
+
 def _moves(
     names: Sequence[str], *requires: Guard, find: Callable[[Node], Iterator[Match]] = _of_first_operand
 ) -> Callable[[Callable[..., Any]], Rule]:
@@ -77,10 +72,7 @@ def _moves(
             guards.split_pays_off,
             nan_can_be_kept,
         ],
-        describe=lambda node, dequantization: (
-            f"{label_of(node)} runs on the {dequantization.integer_dtype} values "
-            f"of {mention(dequantization.nodes[-1])}"
-        ),
+        describe=describe_move,
         stage=Stage.QUANTIZE,
         keeps_derivatives=lambda dequantizations: not any(each.is_fake for each in dequantizations),
         duplicates=True,
@@ -109,12 +101,8 @@ def past_selection(dequantization: Dequantization, node: Node, others: list[jax.
     """For ops that only choose and rearrange elements."""
     changed = {"fill_value": None} if node.name == "gather" else {}
     results = jax.tree.leaves(node.rebind(dequantization.integers(), *others, **changed))
-    return [
-        dequantization.with_constants(functools.partial(CONSTANT_MOVES[node.name], node, index)).applied_to(
-            result
-        )
-        for index, result in enumerate(results)
-    ]
+    moves = (functools.partial(CONSTANT_MOVES[node.name], node, index) for index in range(len(results)))
+    return [dequantization.with_constants(move).applied_to(x) for move, x in zip(moves, results, strict=True)]
 
 
 @_moves(

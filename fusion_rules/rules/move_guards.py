@@ -16,6 +16,7 @@ from fusion_rules.rules.constant_moves import CONSTANT_MOVES, CannotFollow, requ
 from fusion_rules.rules.dequantization import Dequantization
 from fusion_rules.rules.recognition import Bounds
 from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, interpolate_v1_axes
+from fusion_rules.shapes import is_at_most, long_axes
 
 _FEW_ELEMENTS = 2**15
 _MAX_LOOKAHEAD = 16
@@ -36,7 +37,7 @@ def _why_not(move: Callable[[np.ndarray], Any], constants: Sequence[np.ndarray])
 
 
 def _varying_axes(constants: Sequence[np.ndarray]) -> list[int]:
-    return sorted({axis for constant in constants for axis in views.long_axes(constant.shape)})
+    return sorted({axis for constant in constants for axis in long_axes(constant.shape)})
 
 
 @guard
@@ -62,7 +63,7 @@ def per_channel(dequantizations: list[Dequantization]) -> str | None:
 def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | None:
     """Splitting adds two conversions, which only some ops earn back by running on bytes."""
     sizes = [each.nodes[-1].output.size for each in dequantizations if each.is_fake]
-    if all(isinstance(size, int) and size <= _FEW_ELEMENTS for size in sizes):
+    if all(is_at_most(size, _FEW_ELEMENTS) for size in sizes):
         return None
     pending = [node]
     for each in pending:
@@ -122,11 +123,9 @@ def constants_can_follow(constants: list[np.ndarray], node: Node) -> str | None:
 
 @guard
 def no_negative_scale(dequantization: Dequantization) -> str | None:
-    return (
-        "a scale is negative, which reverses the order of values"
-        if np.any(dequantization.scale < 0)
-        else None
-    )
+    if np.any(dequantization.scale < 0):
+        return "a scale is negative, which reverses the order of values"
+    return None
 
 
 @guard
@@ -159,24 +158,21 @@ def same_within_windows(constants: list[np.ndarray], node: Node) -> str | None:
 @guard
 def no_counted_padding(dequantization: Dequantization, node: Node) -> str | None:
     params = node.params
-    is_padded = any(pad != 0 for pads in params["padding"] for pad in pads) or set(
-        params["base_dilation"]
-    ) - {1}
-    if is_padded and dequantization.has_zero_point:
+    is_padded = any(pad != 0 for pads in params["padding"] for pad in pads)
+    has_holes = any(gap != 1 for gap in params["base_dilation"])
+    if (is_padded or has_holes) and dequantization.has_zero_point:
         return "the windows include zero padding, and the integer 0 does not stand for 0"
     window = math.prod(params["window_dimensions"])
-    if jax.export.is_symbolic_dim(window) or window * 256**dequantization.integer_dtype.itemsize > 2**24:
+    if not is_at_most(window * 256**dequantization.integer_dtype.itemsize, 2**24):
         return "a window's sum of integers would not be exact in float32"
     return None
 
 
 @guard
 def no_zero_point(dequantization: Dequantization) -> str | None:
-    return (
-        "there is a zero point, so the integers change sign elsewhere"
-        if dequantization.has_zero_point
-        else None
-    )
+    if dequantization.has_zero_point:
+        return "there is a zero point, so the integers change sign elsewhere"
+    return None
 
 
 @guard
@@ -232,11 +228,10 @@ def are_shared(constants: Sequence[np.ndarray], axis: int) -> bool:
 @guard
 def joinable(dequantizations: list[Dequantization], node: Node) -> str | None:
     axis = node.params["dimension"]
+    is_symbolic = jax.export.is_symbolic_dim(node.output.shape[axis])
     for constants in zip(*(each.constants for each in dequantizations), strict=True):
         others = [each for each in _varying_axes(constants) if each != axis]
-        if not are_shared(constants, axis) and (
-            others or jax.export.is_symbolic_dim(node.output.shape[axis])
-        ):
+        if not are_shared(constants, axis) and (others or is_symbolic):
             return f"the inputs' constants differ, and vary along axes {others} beside the joined axis {axis}"
     return None
 
@@ -262,9 +257,9 @@ def whole_fill(dequantization: Dequantization, node: Node) -> str | None:
 @guard
 def one_padded_axis(dequantization: Dequantization, node: Node) -> str | None:
     axes, fill = padded_axes(node), views.uniform_value(node.inputs[1])
-    changing = [dequantization.scale] * (fill != 0) + [
-        dequantization.zero_point
-    ] * dequantization.has_zero_point
+    changing = [dequantization.scale] if fill != 0 else []
+    if dequantization.has_zero_point:
+        changing.append(dequantization.zero_point)
     if not axes or not changing:
         return None
     if len({*axes, *_varying_axes(changing)}) > 1 or jax.export.is_symbolic_dim(node.output.shape[axes[0]]):

@@ -81,7 +81,7 @@ class Bounds(NamedTuple):
         return Bounds(*(min(max(bound, low), high) for bound in self))
 
 
-_ONE_SIDED = ("max", "min", "relu", "jaxops.maximum", "jaxops.minimum")
+ONE_SIDED_CLAMPS = ("max", "min", "relu", "jaxops.maximum", "jaxops.minimum")
 RELU, RELU6 = Bounds(0), Bounds(0, 6)
 
 
@@ -107,7 +107,7 @@ def clamp_bounds(nodes: Sequence[Node], data: Value) -> Bounds | None:
 def with_other_bound(node: Node, data: Value) -> list[Node]:
     """`node`, and the one after it too if they are a maximum and a minimum that together make relu6."""
     following = node.output.only_user
-    if not following or following.group or following.name not in _ONE_SIDED or node.name not in _ONE_SIDED:
+    if not following or following.group or not {node.name, following.name}.issubset(ONE_SIDED_CLAMPS):
         return [node]
     return [node, following] if clamp_bounds([node, following], data) == RELU6 else [node]
 

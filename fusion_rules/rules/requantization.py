@@ -60,6 +60,19 @@ def _follows_a_kernel(value: Value) -> bool:
     return False
 
 
+def _without_clamp(node: Node, gain: float, bias: float, dtype: np.dtype) -> Value | None:
+    """The operand of a clamp whose bounds round to the ends of `dtype`, so that saturation does its work."""
+    if views.is_retyping(node):
+        return views.before_retyping(node.output)
+    limits = np.iinfo(dtype)
+    for data in node.inputs if recognition.is_plain(node) else ():
+        if data.dtype == node.output.dtype and (bounds := recognition.clamp_bounds([node], data)):
+            low, high = (bound * gain + bias for bound in bounds)
+            if low < limits.min + 0.5 and high > limits.max - 0.5:
+                return data
+    return None
+
+
 @pattern("jaxops.quantize")
 def _requantization(node: Node) -> Iterator[Match]:
     params, value, nodes = _per_tensor_bytes(node), node.inputs[0], [node]
@@ -69,18 +82,8 @@ def _requantization(node: Node) -> Iterator[Match]:
         return
     gain: Any = 1 / np.float64(params[0])
     bias: Any = np.float64(params[1])
-    limits = np.iinfo(node.output.dtype)
-    # Saturation does the work of a clamp whose bounds round to the ends of the range, or beyond.
     while value.only_user and (clamp := value.producer):
-        data = views.before_retyping(value) if views.is_retyping(clamp) else None
-        for each in clamp.inputs if recognition.is_plain(clamp) and not data else ():
-            bounds = recognition.clamp_bounds([clamp], each) if each.dtype == value.dtype else None
-            if (
-                bounds
-                and bounds.low * gain + bias < limits.min + 0.5 < limits.max - 0.5 < bounds.high * gain + bias
-            ):
-                data = each
-        if data is None:
+        if not (data := _without_clamp(clamp, gain, bias, node.output.dtype)):
             break
         value, nodes = data, [clamp, *nodes]
     while value.only_user and (found := affine_before(value)) and found[1].constant is not None:

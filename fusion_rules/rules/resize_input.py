@@ -18,6 +18,7 @@ from fusion_rules.rules.dequantization import Dequantization, affine_before, as_
 from fusion_rules.rules.move_guards import constant_parameters, same_along_resized_axes
 from fusion_rules.rules.recognition import Affine
 from fusion_rules.rules.resize_facts import keeps_offsets
+from fusion_rules.shapes import shape_with
 from fusion_rules.sources import label_of, mention
 from fusion_rules.views import before_retyping, is_reshape, moved_axes
 from jaxops.casting import is_float, is_integer, saturating_cast
@@ -68,9 +69,8 @@ def _is_widened(value: Value) -> bool:
     for _ in range(_MAX_AFFINE_STEPS):
         node = value.producer
         if node and node.name == "convert_element_type":
-            return not is_float(node.inputs[0].dtype) and _holds_every_value(
-                node.inputs[0].dtype, value.dtype
-            )
+            source = node.inputs[0].dtype
+            return not is_float(source) and _holds_every_value(source, value.dtype)
         if not (found := affine_before(value)):
             break
         value = found[0]
@@ -179,7 +179,7 @@ def reshape_of_resize(reshape: Node) -> Iterator[Match]:
 def hoist_reshape(x: jax.Array, resize: Node, reshape: Node, axes: dict[int, int]) -> jax.Array:
     resampling, lengths = resize.params["resampling"], {axes[axis]: x.shape[axis] for axis in axes}
     passes = tuple(replace(each, axis=axes[each.axis]) for each in resampling.passes)
-    shape = [lengths.get(axis, 1) for axis in range(reshape.output.ndim)]
+    shape = shape_with(lengths, reshape.output.ndim)
     return resize.rebind(x.reshape(shape), resampling=replace(resampling, passes=passes))
 
 

@@ -132,12 +132,9 @@ def _closure(first: Node, data: Value) -> list[Node] | None:
         for entry in {(user.position, user) for user in value.users}.difference(waiting):
             heapq.heappush(waiting, entry)
         node = heapq.heappop(waiting)[1]
-        if (
-            node.group
-            or not node.post_ops
-            or node.output.shape != data.shape
-            or (not nodes and node is not first)
-        ):
+        if not nodes and node is not first:
+            return None
+        if node.group or not node.post_ops or node.output.shape != data.shape:
             return None
         nodes.append(node)
         if not waiting:
