@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -149,12 +150,8 @@ def test_equal_layers_share_their_code():
     text = (
         jax.jit(optimize(lambda x: conv(conv(conv(conv(x, W), -W), W * 2), W))).lower(X).compile().as_text()
     )
-    targets = [
-        line.split('custom_call_target="')[1][:31]
-        for line in text.splitlines()
-        if "custom_call_target" in line
-    ]
-    assert (len(targets), len(set(targets))) == (4, 3)
+    kernels = re.findall(r"backend_config={kernel = (-?\d+)", text)
+    assert (len(kernels), len(set(kernels))) == (4, 3)
 
 
 def test_winograd_applies_to_large_3x3_layers_and_can_be_dropped():
