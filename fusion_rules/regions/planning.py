@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from fusion_rules.connected import components
 from fusion_rules.graph import Graph, Value
 from fusion_rules.regions.finding import Units, has_layouts
 from fusion_rules.regions.frames import CHANNELS_LAST, Frame
@@ -78,21 +79,9 @@ class Regions:
         return readers
 
     def _connected(self) -> list[list[Unit]]:
-        leaders = {unit: unit for unit in self.units if unit in self._readers}
-
-        def leader(unit: Unit) -> Unit:
-            while leaders[unit] is not unit:
-                leaders[unit] = leaders[leaders[unit]]
-                unit = leaders[unit]
-            return unit
-
-        for unit, readers in self._readers.items():
-            for reader in filter(leaders.__contains__, readers):
-                leaders[leader(unit)] = leader(reader)
-        regions: dict[Unit, list[Unit]] = {}
-        for unit in leaders:
-            regions.setdefault(leader(unit), []).append(unit)
-        return list(regions.values())
+        held = self._readers
+        links = ((unit, reader) for unit in held for reader in held[unit] if reader in held)
+        return components(filter(held.__contains__, self.units), links)
 
     def _cost(self, region: list[Unit], layout: Layout) -> float:
         """In elements moved."""
