@@ -12,9 +12,6 @@ from jaxops.resizing.lowering import why_not_post_op
 from jaxops.resizing.primitive import resized_type
 from jaxops.resizing.resampling import Resampling
 
-# How many ops may lie between a broadcast and a post-op, and still be redone in the kernel.
-_BROADCAST_DEPTH = 4
-
 
 def resize_then(
     post_ops: Callable[..., jax.Array],
@@ -63,7 +60,7 @@ class _PostOpProgram:
                 continue
             if source and views.is_broadcast(value):
                 self._broadcasts[source] = None
-            elif source and _follows_broadcast(value, _BROADCAST_DEPTH):
+            elif source and _follows_broadcast(value):
                 self._add(source)
             else:
                 self._operands[value] = None
@@ -91,10 +88,11 @@ class _PostOpProgram:
         return run_nodes(list(self._nodes), arrays, [self._result])[0]
 
 
-def _follows_broadcast(value: Value, depth: int) -> bool:
-    """Whether `value` is at most `depth` elementwise ops on a broadcast."""
-    node = value.producer
-    if not (node and depth and node.post_ops and value.ndim) or why_not_post_op(node.post_ops):
-        return False
-    arrays = [each for each in node.inputs if not each.is_literal]
-    return len(arrays) == 1 and (views.is_broadcast(arrays[0]) or _follows_broadcast(arrays[0], depth - 1))
+def _follows_broadcast(value: Value) -> bool:
+    """Whether `value` is a few ops on a broadcast, which the kernel can redo on the smaller array."""
+    for node in views.elementwise_sources(value):
+        if node.post_ops is None or why_not_post_op(node.post_ops):
+            return False
+        if any(map(views.is_broadcast, node.inputs)):
+            return True
+    return False

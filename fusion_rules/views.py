@@ -1,11 +1,14 @@
 """Looks through the reshapes and broadcasts by which an operand reaches an op."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusion_rules.graph import Node, Value
 from fusion_rules.shapes import long_axes, shape_with
+
+_MAX_REDONE_OPS = 4
 
 
 def is_retyping(node: Node) -> bool:
@@ -32,6 +35,17 @@ def is_broadcast(value: Value) -> bool:
     """Whether `value` repeats the elements of a smaller one."""
     node = value.producer
     return node is not None and node.name == "broadcast_in_dim" and not is_reshape(node)
+
+
+def elementwise_sources(value: Value) -> Iterator[Node]:
+    """The few elementwise ops of one array that lead to `value`, last first. A kernel may redo these."""
+    for _ in range(_MAX_REDONE_OPS):
+        node = value.producer
+        arrays = [each for each in node.inputs if not each.is_literal] if node else []
+        if not (node and node.post_ops and value.ndim and len(arrays) == 1):
+            return
+        yield node
+        (value,) = arrays
 
 
 def moved_axes(node: Node) -> dict[int, int] | None:

@@ -11,11 +11,10 @@ from fusion_rules.rules import recognition
 from fusion_rules.rules.steps import FusionStep, steps_at
 from fusion_rules.sources import mention
 from jaxops.elementwise.op import Traced
+from jaxops.kernels.ir.post_op_emitter import MAX_STEPS
 from jaxops.kernels.platforms import MAX_INPUTS
 
 FSV32_NETWORK = "fs_b_yx_fsv32_network"
-# Generating a kernel takes time in proportion to its post-ops.
-MAX_KERNEL_STEPS = 256
 
 _NOT_ELTWISE = ("jaxops.activation", "jaxops.quantize", "jaxops.dequantize", "jaxops.fake_quantize")
 
@@ -79,8 +78,10 @@ def kernel_size(step: FusionStep) -> str | None:
     if not kernel_for(step.anchor):
         return None
     group = step.producer.group or Group(step.anchor)
-    if group.step_count >= MAX_KERNEL_STEPS:
-        return f"the kernel already has {group.step_count} post-ops, and the limit is {MAX_KERNEL_STEPS}"
+    built_in = step.anchor.params.get("post_ops")
+    count = group.step_count + step.step_count + (len(built_in.steps) if built_in else 0)
+    if count > MAX_STEPS:
+        return f"the kernel would have {count} post-ops, and the limit is {MAX_STEPS}"
     if len(step.anchor.inputs) + len(group.operands | step.arrays) > MAX_INPUTS:
         return f"a kernel reads at most {MAX_INPUTS} arrays"
     return None

@@ -6,6 +6,7 @@ traced afresh, and the rule applies only if one of them has the very same equati
 
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,10 +21,12 @@ from fusion_rules.fingerprint import fingerprint
 from fusion_rules.graph import Node, Value
 from fusion_rules.patterns import Match, pattern
 from fusion_rules.rules.resize_input import can_read_through
+from fusion_rules.shapes import is_at_most
 from fusion_rules.sources import mention
 from fusion_rules.views import is_reshape
 from jaxops.casting import is_float
 from jaxops.conventions import jax_resize
+from jaxops.resizing.limits import MAX_LENGTH
 
 _MAX_VMAPS = 3
 _MAX_SHAPES = 8
@@ -127,6 +130,17 @@ def proven(call: Call | None) -> str | None:
 
 
 @guard
+def within_limits(x: Value, call: Call) -> str | None:
+    if all(is_at_most(math.prod(shape), MAX_LENGTH) for shape in (x.shape, call.shape)):
+        return None  # too small for any limit, which saves a trace
+    try:
+        jax.eval_shape(lambda: jax_resize(jax.numpy.zeros(x.shape, x.dtype), call.shape, call.method))
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+@guard
 def faster_on_gpu(node: Node, call: Call) -> str | None:
     """There, XLA's nearest is as fast as a copy, and fuses with neighbours that a kernel cannot take."""
     if call.method != "nearest" or node.graph.root.target.platform == "cpu":
@@ -158,7 +172,7 @@ def _fusing_reader(value: Value) -> Node | None:
 @rule(
     "replace-image-resize",
     image_resize,
-    requires=[real_data, proven, faster_on_gpu],
+    requires=[real_data, proven, within_limits, faster_on_gpu],
     describe=lambda call: f"jax.image.resize with method={call.method!r} and antialias={call.antialias}",
     keeps_derivatives=True,
 )

@@ -1,7 +1,5 @@
 """What rules need to know about a resize, whichever convention it came from."""
 
-import numpy as np
-
 from fusion_rules.graph import Node
 from jaxops.conventions.openvino import Geometry
 from jaxops.conventions.tensorflow import tf_nearest
@@ -29,12 +27,8 @@ def has_known_lengths(resize: Node) -> bool:
 
 
 def keeps_offsets(resize: Node) -> bool:
-    """Whether each output's weights are known to sum to one."""
-    if resize.params["resampling"].transposed or not has_known_lengths(resize):
-        return False
-    return all(
-        np.allclose(each.table().weights.sum(axis=1), 1, rtol=3e-7, atol=0) for each in _samplings(resize)
-    )
+    """Whether each output's weights are known to sum to one, to within float32's rounding."""
+    return resize.params["resampling"].keeps_offsets(rtol=3e-7)
 
 
 def has_pads(resize: Node) -> bool:

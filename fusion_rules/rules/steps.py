@@ -49,6 +49,12 @@ class FusionStep:
         return {value for node in self.nodes for value in node.inputs if not value.is_literal} - inner
 
     @cached_property
+    def step_count(self) -> int:
+        """At most how many post-ops a kernel needs for this step, with those that it applies to operands."""
+        sources = [source for value in self.arrays for source in views.elementwise_sources(value)]
+        return sum(len(node.post_ops.steps) for node in (*self.nodes, *sources) if node.post_ops)
+
+    @cached_property
     def operands(self) -> list[views.Operand]:
         """What the step reads besides `data` and scalars."""
         values = [
@@ -82,7 +88,7 @@ class FusionStep:
     def fuse(self) -> None:
         group = self.producer.group or Group(self.producer)
         group.post_ops += self.reshapes + self.nodes
-        group.step_count += sum(len(node.post_ops.steps) for node in self.nodes if node.post_ops)
+        group.step_count += self.step_count
         group.operands.update(self.arrays)
         group.labels.append(self.label)
         for node in (self.producer, *self.reshapes, *self.nodes):

@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from fusion_rules import explain, optimize
-from tests.fusion_rules.checks import applied, assert_close, check, dequantized, floats, integers
+from jaxops.kernels.ir.post_op_emitter import MAX_STEPS
+from tests.fusion_rules.checks import applied, assert_close, check, dequantized, equations, floats, integers
 
 X = floats(2, 6, 7, 3)
 
@@ -60,6 +61,14 @@ def test_a_scale_between_resizes_stays_with_the_first():
         return functools.reduce(lambda x, n: jaxops.resize(x, 5 + n % 2, axes=1) * 1.5, range(300), x)
 
     assert set(applied(explain(fn, X))) == {"fuse-scale"}
+
+
+def test_a_long_step_does_not_take_a_group_past_the_limit():
+    def fn(x):
+        return functools.reduce(lambda y, _: jax.nn.gelu(y), range(40), jnp.tanh(jaxops.resize(x, 99)))
+
+    (fused,) = equations(fn, floats(50), name="fused_resize")
+    assert MAX_STEPS - 16 < len(fused.params["post_ops"].steps) <= MAX_STEPS
 
 
 def test_a_divisor_that_arrives_at_run_time_may_be_zero():

@@ -190,6 +190,12 @@ CASES = [
         lambda x: jax.image.resize(jnp.tanh(x), (2, 2, 3, 4), "nearest"),
         X,
     ),
+    (
+        "replace-image-resize",
+        "within-limits",
+        lambda x: jax.lax.cond(False, lambda: jax.image.resize(x, (2**26 + 1,), "nearest")[:4], lambda: x),
+        floats(4),
+    ),
     ("enter-call", "keeps-derivatives", custom_resize, X),
     (
         "move-dequantize",
