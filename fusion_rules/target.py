@@ -9,7 +9,11 @@ from fusion_rules.anchors import kernel_for, later_pass
 from fusion_rules.equations import mesh_of
 from fusion_rules.graph import Graph, Node
 from fusion_rules.picture import KERNEL, PLAIN
+from fusion_rules.regions.anchors import Anchor, as_anchor
 from fusion_rules.sources import label_of
+from jaxops.kernels.sharding import UNKNOWN_SPLIT, Spread
+from jaxops.layers.sharding import logical_spec
+from jaxops.resizing.lowering import result_spec
 from layouts import jax_compat
 
 _PLACING_PARAMS = ("sharding", "in_shardings", "out_shardings", "devices", "mesh")
@@ -21,6 +25,13 @@ class Target:
     def __init__(self, graph: Graph, arrays: Sequence[Any]) -> None:
         places: list[Any] = [
             getattr(x, "sharding", None) for x in arrays if not isinstance(x, jax_compat.Tracer)
+        ]
+        self._is_traced = any(isinstance(x, jax_compat.Tracer) for x in arrays)
+        self._arguments = [
+            (x.shape, x.sharding)
+            for x in arrays
+            if not isinstance(x, jax_compat.Tracer)
+            and isinstance(getattr(x, "sharding", None), jax.NamedSharding)
         ]
         for node in graph.all_nodes():
             places += jax.tree.leaves([node.params[key] for key in _PLACING_PARAMS if key in node.params])
@@ -42,8 +53,20 @@ class Target:
         return f"{KERNEL}; XLA applies its post-ops in the {label_of(reader)} after it" if reader else KERNEL
 
     def why_split(self, node: Node) -> str | None:
-        mesh = mesh_of(node.eqn)
-        is_split = any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
-        if is_split or (self._is_spread and not mesh.manual_axes):
-            return "the program runs on several devices, and this op is outside shard_map"
-        return None
+        """Why kernels cannot share this resize or layer between the program's devices, if they cannot."""
+        result = node.output.aval
+        meshes = [each for each in (mesh_of(node.eqn), result.sharding.mesh) if not each.empty]
+        is_split = any(
+            n > 1 and axis not in mesh.manual_axes for mesh in meshes for axis, n in mesh.shape.items()
+        )
+        if not (is_split or (self._is_spread and not any(mesh.manual_axes for mesh in meshes))):
+            return None
+        spread = Spread.of(result, self._arguments)
+        if "resampling" in node.params:
+            spec = result_spec(result, node.params["resampling"], spread)
+        elif isinstance(anchor := node.layer or as_anchor(node), Anchor):
+            spec = logical_spec(anchor.layer, result.sharding.spec, anchor.result.axes, spread)
+        else:
+            return None
+        # Under jit, the shardings of the arguments show only when JAX lowers.
+        return None if not isinstance(spec, str) or (spec == UNKNOWN_SPLIT and self._is_traced) else spec

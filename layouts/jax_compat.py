@@ -1,20 +1,24 @@
 """The one module that touches JAX's legacy namespaces or knows how its releases differ."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim, min_dim
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, primitives, unsafe_am_i_under_a_jit_DO_NOT_USE
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 __all__ = [
     "LoweringContext",
     "ShapedArray",
     "Tracer",
     "Zero",
+    "argument_shardings",
     "as_closed",
     "batch_to_front",
     "cached",
@@ -33,6 +37,7 @@ __all__ = [
     "placement",
     "register_lowering",
     "scan_const_count",
+    "varying_like",
     "with_constants_as_inputs",
     "with_weak_type",
 ]
@@ -110,10 +115,32 @@ def is_partitioned(ctx: LoweringContext) -> bool:
     return isinstance(axes, mlir.ShardingContext) and axes.num_devices > 1
 
 
+def argument_shardings(ctx: LoweringContext) -> Iterator[tuple[list[int], NamedSharding]]:
+    """The shapes and shardings of the whole program's arguments, where they name a mesh, made automatic."""
+    symbols: Any = ctx.module_context.symbol_table
+    main = symbols["main"]
+    for argument, attributes in zip(main.arguments, main.attributes.get("arg_attrs", ()), strict=False):
+        if "sdy.sharding" in attributes:
+            sharding = sdy.TensorShardingAttr(attributes["sdy.sharding"])
+            mesh: Any = sharding.mesh_or_ref
+            mesh = symbols[mesh.value].mesh if isinstance(mesh, ir.FlatSymbolRefAttr) else mesh
+            sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+            splits = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+            spec = [tuple(sdy.AxisRefAttr(axis).name for axis in each.axes) for each in splits]
+            abstract = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
+            yield argument.type.shape, NamedSharding(abstract, PartitionSpec(*spec))
+
+
 def with_weak_type(x: jax.Array, weak_type: bool) -> jax.Array:
     if jax.typeof(x).weak_type == weak_type:
         return x
     return primitives.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak_type, sharding=None)
+
+
+def varying_like(x: Any, like: Any) -> Any:
+    """Inside shard_map, a primitive needs operands that vary over the same mesh axes."""
+    missing = jax.typeof(like).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
 def is_staging() -> bool:

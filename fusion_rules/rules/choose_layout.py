@@ -25,6 +25,7 @@ from jaxops.kernels.cpu.layers.plan import best_winograd
 from jaxops.kernels.cpu.targets import host_target
 from jaxops.layers.layer import Slide
 from layouts import Layout
+from layouts.jax_compat import ShapedArray
 
 _MIN_MULTIPLY_ADDS = 2**14
 _FEW_FEATURES, _MANY_CHANNELS = 6, 12
@@ -88,8 +89,10 @@ def why_no_layer(node: Node, anchor: Anchor | str) -> str | None:
     precision = node.params.get("precision")
     if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return f"{mention(node)} asks for the algorithm {precision}"
-    if any(any(value.aval.sharding.spec) for value in (*node.inputs, node.output)):
-        return f"{mention(node)} has a sharded array"
+    if any(any(value.aval.sharding.spec.partitions) for value in node.inputs[1:]):
+        return f"{mention(node)} has sharded weights"
+    if not _shards_only_batches(node.graph):
+        return f"{mention(node)} is in a program that shards an array by another axis than its first"
     if not all(value.size for value in (*node.inputs, node.output)):
         return f"{mention(node)} has an empty array"
     if math.prod(each.reach(1) for each in anchor.layer.slides) > _MAX_WINDOW_PIXELS + 4 * math.prod(
@@ -97,6 +100,17 @@ def why_no_layer(node: Node, anchor: Anchor | str) -> str | None:
     ):
         return f"the window of {mention(node)} lies mostly in the padding"
     return None
+
+
+def _shards_only_batches(graph: Graph) -> bool:
+    """Any array may end up in a region, whose layout must not cut across shards."""
+    if "shards_only_batches" not in graph.notes:
+        values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+        arrays = (value.aval for value in values if isinstance(value.aval, ShapedArray))
+        graph.notes["shards_only_batches"] = not any(
+            any(aval.sharding.spec.partitions[1:]) for aval in arrays
+        )
+    return graph.notes["shards_only_batches"]
 
 
 @guard

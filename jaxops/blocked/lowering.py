@@ -123,6 +123,8 @@ def _why_no_kernel(ctx: LoweringContext, call: Call, backend: str) -> str | None
         return 'the backend is set to "xla"'
     if reason := platforms.why_not_here(ctx) or platforms.why_unavailable("cpu"):
         return reason
+    if jax_compat.is_partitioned(ctx):
+        return "XLA splits it over several devices"
     if any(jax.export.is_symbolic_dim(length) for aval in types for length in aval.shape):
         return "the shape is symbolic"
     if not DTYPES.issuperset(aval.dtype for aval in types):

@@ -38,11 +38,7 @@ def why_unavailable(platform: str) -> str | None:
 
 def why_not_here(ctx: jax_compat.LoweringContext) -> str | None:
     """Why the program that JAX is lowering cannot hold a kernel, if it cannot."""
-    if jax_compat.is_exporting(ctx):
-        return "an exported program cannot call generated code"
-    if jax_compat.is_partitioned(ctx):
-        return "XLA would gather sharded data for a kernel, except inside shard_map"
-    return None
+    return "an exported program cannot call generated code" if jax_compat.is_exporting(ctx) else None
 
 
 def run_resize(keep: Keep, platform: str, problem: Problem, x: jax.Array, *operands: jax.Array) -> jax.Array:

@@ -14,8 +14,10 @@ from jaxops.kernels import platforms
 from jaxops.kernels.cpu import runtime
 from jaxops.kernels.cpu.layers.kernel import layer_kernel
 from jaxops.kernels.cpu.targets import host_target
+from jaxops.kernels.sharding import Spread
 from jaxops.layers.definition import Inputs, compute
 from jaxops.layers.layer import Layer
+from jaxops.layers.sharding import logical_spec, one_shard, typed_result_spec
 from layouts import jax_compat
 from layouts.jax_compat import LoweringContext, ShapedArray
 from layouts.layout import PhysicalAxis
@@ -25,8 +27,16 @@ def apply_layer(layer: Layer, *arguments: Any) -> jax.Array:
     return layer_p.bind(*arguments, layer=layer)
 
 
-def _definition(layer: Layer) -> Callable[..., jax.Array]:
-    return functools.partial(compute, layer)
+def _definition(layer: Layer, on_gpu: bool = False) -> Callable[..., jax.Array]:
+    def plain(*arguments: jax.Array) -> jax.Array:
+        function = functools.partial(compute, layer, on_gpu=on_gpu)
+        if split := next((each for x in arguments if any((each := jax.typeof(x).sharding).spec)), None):
+            # JAX's types cannot follow every split through the definition, such as that of a matmul's rows.
+            result = split.update(spec=typed_result_spec(layer, arguments))
+            function = jax.sharding.auto_axes(function, axes=split.mesh.explicit_axes, out_sharding=result)
+        return function(*arguments)
+
+    return plain
 
 
 def _result_type(*arguments: ShapedArray, layer: Layer) -> ShapedArray:
@@ -45,21 +55,32 @@ def _lower(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
 
 
 def _lower_on_gpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
-    return jax_compat.lower_function(ctx, functools.partial(compute, layer, on_gpu=True), *arguments)
+    return jax_compat.lower_function(ctx, _definition(layer, on_gpu=True), *arguments)
 
 
 def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
-    target, result = host_target(), ctx.avals_out[0]
-    if (reason := platforms.why_not_here(ctx) or platforms.why_unavailable("cpu")) or target is None:
+    reason = platforms.why_not_here(ctx) or platforms.why_unavailable("cpu")
+    if not reason and (spread := Spread.at_lowering(ctx)):
+        result: Any = ctx.avals_out[0]
+        spec = logical_spec(
+            layer, result.sharding.spec, [each.axis for each in layer.target.physical_axes], spread
+        )
+        if not isinstance(spec, str):
+            shard, specs, result_spec = one_shard(layer, spec, spread)
+            kernels = spread.on_each_shard(_kernel(ctx, shard), specs, result_spec)
+            return jax_compat.lower_function(ctx, kernels, *arguments)
+        reason = spec
+    if reason:
         logging.vlog(1, "jaxops: %s runs as plain JAX, since %s", layer, reason)
         return _lower(ctx, *arguments, layer=layer)
-    call = functools.partial(
-        runtime.call,
-        jax_compat.keeper(ctx),
-        layer_kernel(layer, target),
-        jax.ShapeDtypeStruct(result.shape, result.dtype),
-    )
-    return jax_compat.lower_function(ctx, call, *arguments)
+    return jax_compat.lower_function(ctx, _kernel(ctx, layer), *arguments)
+
+
+def _kernel(ctx: LoweringContext, layer: Layer) -> Callable[..., jax.Array]:
+    target = host_target()
+    assert target is not None
+    result = jax.ShapeDtypeStruct(layer.target.physical_shape(layer.output_shape), layer.post_ops.dtype)
+    return functools.partial(runtime.call, jax_compat.keeper(ctx), layer_kernel(layer, target), result)
 
 
 def _batch(arguments: Any, axes: Any, *, layer: Layer) -> tuple[jax.Array, int]:
@@ -69,6 +90,12 @@ def _batch(arguments: Any, axes: Any, *, layer: Layer) -> tuple[jax.Array, int]:
     folds = all(
         each.physical_axes[0] == PhysicalAxis(0) and 0 not in each.blocks
         for each in (layer.source, layer.target)
+    )
+    # A batch that is sharded inside the new axis cannot be merged with it.
+    folds &= not any(
+        names and place != axis
+        for x, axis in zip(arguments, axes, strict=True)
+        for place, names in enumerate(jax.typeof(x).sharding.spec)
     )
     if not (folds and isinstance(count, int) and count) or any(axis is not None for axis in mapped.weights):
         return jax.vmap(_definition(layer), tuple(axes))(*arguments), 0

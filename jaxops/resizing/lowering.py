@@ -13,6 +13,7 @@ from jaxops.kernels import platforms
 from jaxops.kernels.ir.post_op_emitter import why_no_code
 from jaxops.kernels.ir.values import DTYPES
 from jaxops.kernels.problem import Problem
+from jaxops.kernels.sharding import Spec, Spread, broadcast_spec
 from jaxops.resizing import definition
 from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
@@ -44,6 +45,12 @@ def why_no_kernel(
     if x.dtype not in DTYPES:
         return f"kernels have no code for dtype {x.dtype}"
     return why_not_post_op(post_ops or PostOps((resampling.dtype,)))
+
+
+def result_spec(result: Any, resampling: Resampling, spread: Spread) -> Spec | str:
+    """How kernels share a resize between devices, or why they cannot."""
+    free = set(range(result.ndim)) - {each.axis for each in resampling.passes}
+    return spread.spec_for(result.shape, result.sharding.spec, free)
 
 
 def lower_resize(
@@ -79,11 +86,14 @@ def _lower_on(
     post_ops: PostOps | None = None,
     **_: Any,
 ) -> Any:
-    x: Any = ctx.avals_in[0]
+    types: Any = ctx.avals_in
+    x, *operand_types = types
     reason = platforms.why_not_here(ctx) or why_no_kernel(
         x, resampling=resampling, backend=backend, platform=platform, post_ops=post_ops
     )
-    if reason:
+    spread = None if reason else Spread.at_lowering(ctx)
+    spec = spread and result_spec(ctx.avals_out[0], resampling, spread)
+    if reason := spec if isinstance(spec, str) else reason:
         logging.vlog(1, "jaxops: resize %s runs as plain JAX, since %s", resampling, reason)
         return lower_resize(ctx, *args, resampling=resampling, post_ops=post_ops, on_gpu=platform == "cuda")
 
@@ -96,4 +106,7 @@ def _lower_on(
                 x = platforms.run_resize(jax_compat.keeper(ctx), platform, problem, x, *broadcast)
         return x
 
+    if spread and isinstance(spec, tuple):
+        specs = [broadcast_spec(each.shape, spec) for each in (x, *operand_types)]
+        return jax_compat.lower_function(ctx, spread.on_each_shard(kernels, specs, spec), *args)
     return jax_compat.lower_function(ctx, kernels, *args)

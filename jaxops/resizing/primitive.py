@@ -34,6 +34,11 @@ def _jitted(resampling: Resampling, backend: str) -> Callable[..., jax.Array]:
 def resized_type(x: ShapedArray, *, resampling: Resampling, **_: Any) -> ShapedArray:
     check_limits(x.shape, resampling)
     shape = resampling.output_shape(x.shape)
+    if (spec := x.sharding.spec).unreduced or spec.reduced:
+        raise ValueError(
+            f"the input has the sharding {spec}, with unreduced or reduced mesh axes; "
+            "resolve them with jax.sharding.reshard before the resize"
+        )
     for each in resampling.passes:
         before, after = x.shape[each.axis], shape[each.axis]
         if before == 0 and 0 not in shape and not resampling.transposed:
@@ -41,7 +46,7 @@ def resized_type(x: ShapedArray, *, resampling: Resampling, **_: Any) -> ShapedA
                 f"the input's axis {each.axis} is empty, so there is nothing to resize to size {after}; "
                 "pass an input with at least one sample along it"
             )
-        if (mesh_axes := x.sharding.spec[each.axis]) is not None:
+        if (mesh_axes := spec[each.axis]) is not None:
             raise ValueError(
                 f"the input's resized axis {each.axis} is sharded over {mesh_axes!r}; "
                 "shard a batch or channel axis instead, or replicate this one with jax.sharding.reshard"

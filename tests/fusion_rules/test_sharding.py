@@ -4,26 +4,26 @@ import contextlib
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fusion_rules import optimize
+import jaxops
+from fusion_rules import explain, optimize, to_int8
 from tests.fusion_rules.checks import (
     applied,
     assert_close,
     check,
+    floats,
     gradient,
     integers,
     max_pool,
 )
+from tests.fusion_rules.int8 import networks
 from tests.fusion_rules.programs import SCALE, W, X, block
+from tests.meshes import KINDS, collectives, kernel_count, mesh_of, shared, split
 
-several_devices = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-
-
-def mesh_of(axis_type):
-    return jax.make_mesh((2,), ("batch",), axis_types=(axis_type,), devices=jax.devices()[:2])
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the meshes are of CPU devices")
 
 
 def pipeline(photos, x, w=W):
@@ -31,28 +31,26 @@ def pipeline(photos, x, w=W):
     return block(x, w) + jnp.where(y > 1, y, jnp.zeros_like(y) + SCALE)
 
 
-@several_devices
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("sets_mesh", [False, True])
-def test_a_sharded_batch_stays_sharded(axis_type, sets_mesh):
-    mesh = mesh_of(axis_type)
-    args = jax.device_put((integers(2, 8, 8, 3, dtype="uint8"), X), NamedSharding(mesh, P("batch")))
+def test_a_sharded_batch_stays_sharded(kind, sets_mesh):
+    mesh = mesh_of(kind)
+    args = split(kind, (integers(2, 8, 8, 3, dtype="uint8"), X))
     with jax.set_mesh(mesh) if sets_mesh else contextlib.nullcontext():
         report = check(pipeline, *args)
         compiled = jax.jit(optimize(pipeline)).lower(*args).compile()
         assert_close(optimize(pipeline)(*args), compiled(*args))
     assert {"replace-image-resize", "fold-batch-norm", "move-dequantize"} <= set(applied(report))
     assert compiled(*args).sharding.is_equivalent_to(args[1].sharding, 4)
-    assert "all-gather" not in compiled.as_text()
-    assert "several devices" in str(report) and "generated kernel" not in str(report)
+    assert not collectives(compiled) and kernel_count(compiled)
+    assert "generated kernel" in str(report) and "several devices" not in str(report)
 
 
-@several_devices
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_inside_shard_map(axis_type, check_vma):
-    mesh = mesh_of(axis_type)
-    args = jax.device_put((integers(2, 8, 8, 3, dtype="uint8"), X), NamedSharding(mesh, P("batch")))
+def test_inside_shard_map(kind, check_vma):
+    mesh = mesh_of(kind)
+    args = split(kind, (integers(2, 8, 8, 3, dtype="uint8"), X))
 
     def mapped(body):
         return jax.shard_map(
@@ -67,3 +65,39 @@ def test_inside_shard_map(axis_type, check_vma):
         assert_close(gradient(mapped(optimize(body)), *args, W), gradient(mapped(body), *args, W))
     assert {"replace-image-resize", "fold-batch-norm", "move-dequantize"} <= set(applied(report))
     assert "several devices" not in str(report)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("axis", [0, 3, None])
+def test_explain_says_what_runs(kind, axis):
+    def normalise(photos, gain):
+        return jaxops.resize(photos, (9, 7), axes=(1, 2), dtype="float32") * gain - np.float32([1, 2, 3, 4])
+
+    args = split(kind, integers(2, 8, 8, 4, dtype="uint8"), axis), split(kind, X[:, :1, :1, :1], None)
+    compiled, report = jax.jit(optimize(normalise)).lower(*args).compile(), str(explain(normalise, *args))
+    assert kernel_count(compiled) == ("generated kernel" in report) == (kind == "explicit" or axis == 0)
+    assert ("do not show how XLA will split" in report) != ("generated kernel" in report)
+    assert not collectives(compiled)
+    assert_close(compiled(*args), normalise(*args))
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("network", [networks.excited, networks.u_net])
+def test_int8_layers_run_on_each_device(kind, network):
+    quantized, x = to_int8(network, networks.batches()), networks.images()
+    compiled = jax.jit(shared(kind, quantized)).lower(split(kind, x)).compile()
+    alone = jax.jit(quantized).lower(x).compile()
+    assert not collectives(compiled) and kernel_count(compiled) >= len(networks.kernels(quantized, x)) > 0
+    assert_close(compiled(split(kind, x)), alone(x))
+
+
+def test_a_program_with_partial_sums():
+    def function(x, w):
+        partial = jnp.dot(jax.nn.relu(x * 2), w, out_sharding=P(None, None, unreduced={"batch"}))
+        return jnp.tanh(
+            jnp.dot(jax.sharding.reshard(partial + partial, P()), np.ones((48, 64), "float32")) * 0.01
+        )
+
+    with jax.set_mesh(mesh_of("explicit")):
+        args = split("explicit", floats(16, 64), 1), split("explicit", floats(64, 48))
+        assert_close(jax.jit(optimize(function))(*args), jax.jit(function)(*args))

@@ -8,8 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks import models
@@ -26,6 +24,7 @@ from tests.fusion_rules.checks import (
     max_pool,
     refused,
 )
+from tests.meshes import KINDS, collectives, kernel_count, mesh_of, shared, split
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="layer kernels are for CPUs")
 
@@ -217,15 +216,49 @@ def test_eager_scan_and_export():
     assert_close(jax.export.export(jax.jit(optimize(two_layers)))(any_batch).call(X), two_layers(X))
 
 
-@pytest.mark.parametrize("manual", [False, True])
-def test_a_sharded_batch_is_never_gathered(manual):
-    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
-    fn = functools.partial(two_layers, w=np.asarray(W))
-    sharded = jax.shard_map(fn, mesh=mesh, in_specs=P("batch"), out_specs=P("batch")) if manual else fn
-    x = jax.device_put(X, NamedSharding(mesh, P("batch")))
-    text = jax.jit(optimize(sharded)).lower(x).compile().as_text()
-    assert "all-gather" not in text and ('custom_call_target="jaxops_' in text) == manual
-    assert_close(jax.jit(optimize(sharded))(x), fn(X))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("order", ["NHWC", "NCHW"])
+def test_each_device_runs_the_kernels_on_its_part_of_the_batch(kind, order):
+    fn, x = network(order)
+    sharded, placed = shared(kind, fn), split(kind, x)
+    compiled = jax.jit(optimize(sharded)).lower(placed).compile()
+    assert not collectives(compiled)
+    assert kernel_count(compiled) == 10 and "several devices" not in str(explain(sharded, placed))
+    assert_close(compiled(placed), jax.jit(fn)(x))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_sharded_rows_of_a_matmul_also_under_vmap_and_export(kind):
+    w, x = np.asarray(floats(64, 48)), floats(3, 16, 64)
+
+    def dense(x):
+        return jnp.tanh(x @ w + 1)
+
+    for fn, placed in (
+        (optimize(dense), split(kind, x[0])),
+        (jax.vmap(optimize(dense), 1, 1), split(kind, x, 1)),
+    ):
+        compiled = jax.jit(fn).lower(placed).compile()
+        assert not collectives(compiled) and (kernel_count(compiled) == 1 or placed.ndim == 3)
+        assert_close(compiled(placed), dense(np.asarray(placed)))
+    assert_close(jax.jit(jax.vmap(optimize(dense)))(split(kind, x, 1)), dense(x))
+    with jax.set_mesh(mesh_of(kind)):
+        assert_close(
+            jax.export.export(jax.jit(optimize(dense)))(split(kind, x[0])).call(split(kind, x[0])),
+            dense(x[0]),
+        )
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_layer_with_sharded_channels_stays_with_xla(kind):
+    def wide(x, w):
+        return jnp.tanh(jnp.dot(x, w))
+
+    args = split(kind, floats(16, 64), None), split(kind, floats(64, 48), 1)
+    compiled = jax.jit(optimize(wide, layout="byxf")).lower(*args).compile()
+    assert not collectives(compiled) and not kernel_count(compiled)
+    assert "several devices" in reasons(explain(optimize(wide, layout="byxf"), *args))
+    assert_close(compiled(*args), wide(*args))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -4,19 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jaxops
 from tests.jaxops.resizing import oracle
+from tests.meshes import KINDS, collectives, kernel_count, mesh_of, shared, split
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 X = np.random.default_rng(0).standard_normal((4, 9, 12, 3)).astype(np.float32)
 EXPECTED = oracle.resize(X, (14, 7), (1, 2), mode="cubic")
 GRADIENT = oracle.resize_transposed(2 * EXPECTED, X.shape, (1, 2), mode="cubic")
-COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute")
 
 resize = functools.partial(jaxops.resize, size=(14, 7), axes=(-3, -2), mode="cubic")
 
@@ -102,36 +101,67 @@ def test_under_strict_promotion():
         oracle.assert_rounded(resize(X), EXPECTED)
 
 
-def two_devices(axis_type):
-    return jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu")[:2])
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("manual", [False, True])
-def test_a_sharded_batch_causes_no_collective(backend, axis_type, manual):
-    mesh = two_devices(axis_type)
-    x = jax.device_put(X, NamedSharding(mesh, P("batch")))
-    function = jax.shard_map(lambda x: resize(x), mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
-    function = function if manual else resize
-    with jax.set_mesh(mesh):
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_device_resizes_its_part_of_the_batch(backend, kind):
+    x, function = split(kind, X), shared(kind, resize)
+    with jax.set_mesh(mesh_of(kind)):
         for each, expected in ((function, EXPECTED), (gradient_of(function), GRADIENT)):
-            text = jax.jit(each).lower(x).compile().as_text()
-            assert not any(name in text for name in COLLECTIVES)
-            assert has_kernel(each, x) == (manual and backend == "auto")
-            result = jax.jit(each)(x)
-            assert result.sharding.is_equivalent_to(x.sharding, x.ndim)
-            oracle.assert_rounded(result, expected)
+            compiled = jax.jit(each).lower(x).compile()
+            assert not collectives(compiled)
+            assert bool(kernel_count(compiled)) == (backend == "auto")
+            assert compiled(x).sharding.is_equivalent_to(x.sharding, x.ndim)
+            oracle.assert_rounded(compiled(x), expected)
     oracle.assert_rounded(function(x), EXPECTED)
 
 
-def test_a_sharded_resized_axis():
-    auto, explicit = (
-        jax.device_put(X, NamedSharding(two_devices(each), P(None, None, "batch")))
-        for each in (AxisType.Auto, AxisType.Explicit)
+def test_in_shardings_alone_show_the_split(backend):
+    compiled = jax.jit(resize, in_shardings=split("auto", X).sharding).lower(X).compile()
+    assert kernel_count(compiled) == (backend == "auto") and not collectives(compiled)
+    oracle.assert_rounded(compiled(X), EXPECTED)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "before", "is_shown"),
+    [
+        ((4, 9, 12, 6), 3, lambda x: x, False),
+        ((4, 9, 12, 4), 3, lambda x: x, False),
+        ((4, 9, 12, 3), None, lambda x: x, False),
+        ((3, 4, 9, 12, 3), 1, lambda x: x, False),
+        ((4, 4, 9, 12, 3), 0, lambda x: x.swapaxes(0, 1), False),
+        ((2, 3, 9, 12, 3), 0, lambda x: x.reshape(6, 9, 12, 3), False),
+        ((3, 4, 9, 12, 3), 1, lambda x: x.swapaxes(0, 1), True),
+    ],
+)
+def test_no_other_split_causes_a_collective(backend, rng, kind, shape, axis, before, is_shown):
+    def function(x):
+        return jaxops.resize(before(x), (7, 15), axes=(-3, -2))
+
+    x = oracle.noise(rng, shape, "float32")
+    compiled = jax.jit(function).lower(split(kind, x, axis)).compile()
+    assert not collectives(compiled) and kernel_count(compiled) == (
+        backend == "auto" and (is_shown or kind == "explicit")
     )
-    oracle.assert_rounded(resize(auto), EXPECTED)
+    rank = before(x).ndim
+    oracle.assert_rounded(
+        compiled(split(kind, x, axis)), oracle.resize(before(x), (7, 15), (rank - 3, rank - 2))
+    )
+
+
+def test_partial_sums_are_refused():
+    def function(x, w):
+        partial = jax.numpy.einsum("nk,kw->nw", x, w, out_sharding=P(None, None, unreduced={"batch"}))
+        return jax.sharding.reshard(jaxops.resize(partial, (7,), axes=(1,)), P())
+
+    x, w = X[:, 0, :, 0], X[0, :, :, 1].T
+    with jax.set_mesh(mesh_of("explicit")), pytest.raises(ValueError, match=r"unreduced.*reshard"):
+        jax.jit(function)(split("explicit", x, 1), split("explicit", w))
+
+
+def test_a_sharded_resized_axis():
+    oracle.assert_rounded(resize(split("auto", X, 2)), EXPECTED)
     with pytest.raises(ValueError, match=r"axis 2 is sharded.*reshard"):
-        resize(explicit)
+        resize(split("explicit", X, 2))
 
 
 def exported(function, shape, dtype=np.float32):
