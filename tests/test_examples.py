@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,10 +8,21 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def last_number_printed(name, *options):
+def output_of(name, *options):
     result = subprocess.run([sys.executable, EXAMPLES / name, *options], text=True, capture_output=True)
     assert result.returncode == 0 and "unoptimized" not in result.stderr, result.stderr
-    return float(result.stdout.split()[-1])
+    return result.stdout
+
+
+def last_number_printed(name, *options):
+    return float(output_of(name, *options).split()[-1])
+
+
+def test_two_processes_train_as_one_does():
+    outputs = (output_of("train_distributed.py", "--steps=8", f"--processes={count}") for count in (1, 2))
+    one, two = (list(map(float, re.findall(r"loss (\S+)", output))) for output in outputs)
+    assert len(one) == 8 and one[-1] < 0.6 * one[0]
+    assert two == pytest.approx(one, abs=1e-5)
 
 
 def test_the_ported_head_gives_the_logits_of_torch():
