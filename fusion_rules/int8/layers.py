@@ -88,6 +88,7 @@ class WeightedLayer:
 
     def applied(self, x: jax.Array, weights: Any, bias: Any) -> jax.Array:
         """With these float32 data and weights."""
+        weights = jax_compat.varying_like(weights, x)
         result = self.node.rebind(x, weights, preferred_element_type=np.dtype(np.float32)) + bias
         return result.astype(self.node.output.dtype)
 

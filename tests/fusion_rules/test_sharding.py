@@ -81,7 +81,7 @@ def test_explain_says_what_runs(kind, axis):
     assert_close(compiled(*args), normalise(*args))
 
 
-@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("network", [networks.excited, networks.u_net])
 def test_int8_layers_run_on_each_device(kind, network):
     quantized, x = to_int8(network, networks.batches()), networks.images()
