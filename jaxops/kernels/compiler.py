@@ -72,7 +72,7 @@ def _initialize() -> None:
 
 @contextlib.contextmanager
 def _optimized(source: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
-    """Frees everything in order. After an exception, the collector might free a context before its module."""
+    """Closes the module itself: after an exception, the collector might free its context first."""
     _initialize()
     # The generators vectorize and unroll for themselves; LLVM doing so again would only cost time.
     options = llvm.create_pipeline_tuning_options(speed_level=1)
@@ -81,8 +81,7 @@ def _optimized(source: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
         llvm.Target.from_triple(machine.triple).create_target_machine(
             machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
         ) as target,
-        llvm.create_context() as context,
-        llvm.parse_assembly(source, context) as module,
+        llvm.parse_assembly(source, llvm.create_context()) as module,
         llvm.create_pass_builder(target, options) as builder,
     ):
         module.triple, module.data_layout = machine.triple, str(target.target_data)

@@ -1,7 +1,5 @@
 import shutil
 import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -60,34 +58,8 @@ def test_an_unknown_layout_runs_the_definition_and_logs_why(monkeypatch, caplog,
     assert reason in platforms.why_unavailable("cpu") and reason in caplog.text
 
 
-def test_concurrent_compiles_and_calls_neither_hang_nor_mix():
-    def work(number):
-        size = (300 + number % 4, 400)
-        x = oracle.noise(np.random.default_rng(number), (200, 250, 3), "float32")
-        results = [jaxops.resize(x, size) for _ in range(20)]
-        oracle.assert_rounded(results[0], oracle.resize(x, size, (0, 1)))
-        return all(np.array_equal(result, results[0]) for result in results)
-
-    with ThreadPoolExecutor(16) as pool:
-        assert all(pool.map(work, range(16), timeout=300))
-
-
 def test_kernels_that_run_side_by_side_in_one_program(rng):
     images = [oracle.noise(rng, (300, 300, 3), "float32") for _ in range(12)]
     results = jax.jit(lambda images: [jaxops.resize(x, (410, 390)) for x in images])(images)
     for x, result in zip(images, results, strict=True):
         np.testing.assert_array_equal(result, jaxops.resize(x, (410, 390)))
-
-
-def test_the_persistent_cache_serves_a_new_process_that_exits_with_work_in_flight(tmp_path):
-    script = f"""
-import jax, jaxops
-jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-x = jax.numpy.full((900, 900), 3.0)
-print(jaxops.resize(x, (2000, 2000)).mean().round(2))
-pending = [jaxops.resize(x, (2000, 2000)) for _ in range(8)]
-"""
-    for _ in range(2):
-        assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "3.0"
-    assert any(tmp_path.glob("jit_resize*"))

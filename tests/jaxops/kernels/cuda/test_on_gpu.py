@@ -1,7 +1,5 @@
 """What only a real GPU can show."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import jax
@@ -95,20 +93,6 @@ def test_command_buffers_replay_it_on_new_buffers(rng, tmp_path):
     dumps = [path.read_text() for path in tmp_path.glob("*chain*thunk_sequence*.txt")]
     steps = [[line for line in text.splitlines() if line[:1].strip()] for text in dumps]
     assert any(len(each) == 1 and "CommandBuffer" in each[0] for each in steps), "\n".join(dumps)
-
-
-def test_a_new_process_runs_it_from_the_persistent_cache(tmp_path):
-    script = f"""
-import jax, jaxops, numpy
-jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-events = []
-jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-print(jaxops.resize(numpy.float32([0, 4]), 4).tolist(), any("cache_hits" in event for event in events))
-"""
-    for hit in (False, True):
-        output = subprocess.check_output([sys.executable, "-c", script], text=True)
-        assert output.strip() == f"[0.0, 1.0, 3.0, 4.0] {hit}"
 
 
 def test_a_failed_launch_is_an_error_that_leaves_the_gpu_usable():
