@@ -10,8 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from jaxops.kernels.problem import Problem
-from jaxops.resizing.resampling import Rounding
+from jaxops.resizing.resampling import Rounding, TabledPass
 from jaxops.resizing.taps import TapTable
+
+_WIDE_PIXEL = 4  # with this many channels, vectors along the channel axis are well filled
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +67,12 @@ class Grid:
     def row_axis(self) -> int:
         return len(self.axes) - 1
 
+    def number_of(self, each: TabledPass) -> int:
+        return next(number for number, axis in enumerate(self.axes) if each.axis in axis.members)
 
-def grid_views(problem: Problem) -> tuple[Grid, Grid | None]:
-    """A row is either one pixel's channels, or all pixels of the last resized axis, if there is one."""
+
+def grid_views(problem: Problem, most_channels: int) -> list[Grid]:
+    """A row is one pixel's channels, or all pixels of the last resized axis, of up to `most_channels`."""
     passes = {each.axis: each for each in problem.passes}
 
     def run(axis: int) -> object:
@@ -84,8 +89,12 @@ def grid_views(problem: Problem) -> tuple[Grid, Grid | None]:
         else:
             axes.append(Axis(members, length, length))
     channels = math.prod(problem.shape[axis] for axis in problem.inner_axes)
-    by_channel = _grid([*axes, Axis(tuple(problem.inner_axes), channels, channels)], 1)
-    return by_channel, _grid(axes, channels) if passes else None
+    grids = []
+    if channels >= _WIDE_PIXEL or not passes:
+        grids.append(_grid([*axes, Axis(tuple(problem.inner_axes), channels, channels)], 1))
+    if channels <= most_channels and passes:
+        grids.append(_grid(axes, channels))
+    return grids
 
 
 def _grid(axes: list[Axis], channels: int) -> Grid:

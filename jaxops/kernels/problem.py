@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.casting import is_float, is_integer
 from jaxops.fusion.post_ops import PostOps
-from jaxops.kernels.ir.values import F32, F64, unsigned
+from jaxops.kernels.ir.values import BOOL, F32, F64, Value, unsigned
 from jaxops.resizing.resampling import Resampling, TabledPass
 
 _MAX_PASSES = 3  # with more, neighbouring tiles would redo too much of each other's work
@@ -78,6 +78,17 @@ class Problem:
     def work_dtype(self) -> np.dtype:
         """What samples are in registers: sums, or else plain bits."""
         return unsigned(self.input_dtype.itemsize) if self.accumulator is None else self.accumulator
+
+    @property
+    def source_dtype(self) -> np.dtype:
+        """What a kernel loads its input as."""
+        return self.work_dtype if self.copies else self.input_dtype
+
+    def typed(self, sample: Value) -> Value:
+        """A copy's plain bits in the input's dtype again. A sum stays as it is."""
+        if not self.copies:
+            return sample
+        return sample.differs(0) if self.input_dtype == BOOL else sample.view(self.input_dtype)
 
     @property
     def zero_weights_suffice(self) -> bool:

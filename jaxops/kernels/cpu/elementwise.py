@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxops.fusion.post_ops import PostOps
+from jaxops.kernels.counts import power_of_two_within
 from jaxops.kernels.cpu.nest import Loop, Nest
 from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
 from jaxops.kernels.cpu.schedule import Schedule
@@ -19,7 +20,7 @@ def elementwise_kernel(post_ops: PostOps, shapes: Sequence[tuple[int, ...]], tar
     (length, strides), *outer = _merged_axes([shape, *shapes])
     dtypes = (post_ops.dtype, *post_ops.input_dtypes)
     lanes = min(
-        target.vector_bytes // min(2, *(each.itemsize for each in dtypes)), 1 << length.bit_length() - 1
+        target.vector_bytes // min(2, *(each.itemsize for each in dtypes)), power_of_two_within(length)
     )
     loops = [Loop(length, strides, lanes, lanes), *(Loop(*axis, 1, 1) for axis in outer)]
     nest = Nest(loops, lanes * max(each.itemsize for each in dtypes))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.ir.values import Pointer, Value, minimum
 
 _TASK_BYTES = 16384
@@ -19,7 +20,7 @@ class Loop(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return math.ceil(self.length / self.chunk)
+        return ceil_div(self.length, self.chunk)
 
 
 class Nest:
@@ -29,7 +30,7 @@ class Nest:
         size = tile_bytes * math.prod(loop.chunk // loop.extent for loop in loops)
         self._loops = []
         for loop in loops:
-            count = min(loop.tasks, math.ceil(_TASK_BYTES / size))
+            count = min(loop.tasks, ceil_div(_TASK_BYTES, size))
             size *= count
             if loop.extent < loop.length:
                 self._loops.append(loop._replace(chunk=loop.chunk * count))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.kernels.counts import ceil_div, round_up
+from jaxops.kernels.counts import ceil_div, power_of_two_within, round_up
 from jaxops.kernels.cuda.device import SECTOR_BYTES, VECTOR_BYTES, Launch
 from jaxops.kernels.cuda.spreading import spread_tables
 from jaxops.kernels.grid import Grid
@@ -108,7 +108,7 @@ class Plan:
     @cached_property
     def dtypes(self) -> list[np.dtype]:
         """Of the input, and of each stage's results."""
-        dtypes = [self.problem.work_dtype if self.problem.copies else self.problem.input_dtype]
+        dtypes = [self.problem.source_dtype]
         for stage in self.stages[:-1]:
             rounding = self.grid.axes[stage.axes[-1]].rounding if stage.axes else None
             if rounding and rounding.saturate_to is not None:
@@ -154,7 +154,7 @@ class Plan:
 
     @property
     def piece_width(self) -> int:
-        return min(VECTOR_BYTES // self.dtypes[-1].itemsize, 1 << self.pieces[-1].bit_length() - 1)
+        return min(VECTOR_BYTES // self.dtypes[-1].itemsize, power_of_two_within(self.pieces[-1]))
 
     @property
     def has_ragged_pieces(self) -> bool:
@@ -184,7 +184,7 @@ class Plan:
         for axis in stage.axes:
             taps = self.taps(axis)
             if taps > min(room, _UNROLLED_TAPS):
-                taps = min(_LOOP_TAPS, 1 << (max(room // 2, 1)).bit_length() - 1)
+                taps = min(_LOOP_TAPS, power_of_two_within(max(room // 2, 1)))
             unrolling[axis], room = taps, max(room // taps, 1)
         return unrolling
 

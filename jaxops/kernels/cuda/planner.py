@@ -16,7 +16,7 @@ from jaxops.kernels.problem import Problem
 Cost = Callable[[Plan], float]
 
 _FIRST_TILE_BYTES = 16 * 1024
-_WIDE_PIXEL, _NARROW_PIXEL = 4, 256
+_NARROW_PIXEL = 256
 # After each round of improvements: how many searches go on, and how far behind the best they may be.
 _PRUNING = ((8, 2.0), (5, 1.3), (3, 1.15), (2, 1.1), (1, 1.0))
 
@@ -51,10 +51,7 @@ def first_plans(problem: Problem) -> list[Plan]:
     """One for each view of the data and each way to group the passes, if it fits. One stage always does."""
     passes = tuple(each._replace(table=each.table.moving_forward()) for each in problem.passes)
     problem = replace(problem, passes=passes)
-    by_channel, by_pixel = grid_views(problem)
-    channels = by_channel.row.output_length
-    grids = [by_channel] if channels >= _WIDE_PIXEL or by_pixel is None else []
-    grids += [by_pixel] if channels <= _NARROW_PIXEL and by_pixel is not None else []
+    grids = grid_views(problem, _NARROW_PIXEL)
     plans = [_first_plan(problem, grid, groups) for grid in grids for groups in _groupings(problem, grid)]
     spreading = (Move([0], {"slides": -1, "spreads": 1}).apply(plan) for plan in plans)
     return list(filter(is_usable, [*plans, *spreading]))
@@ -62,8 +59,7 @@ def first_plans(problem: Problem) -> list[Plan]:
 
 def _groupings(problem: Problem, grid: Grid) -> Iterator[tuple[tuple[int, ...], ...]]:
     """Each way to deal the passes to stages, with and without a stage that first copies the input."""
-    numbers = {axis.members[0]: number for number, axis in enumerate(grid.axes) if axis.table}
-    axes = [numbers[each.axis] for each in problem.passes]
+    axes = list(map(grid.number_of, problem.passes))
     if not axes:
         yield ((),)
         return

@@ -20,8 +20,7 @@ def finishing_store(writer: KernelWriter, plan: Plan, destination: Array) -> Sto
     reinterprets = any(step.primitive.name == "bitcast_convert_type" for step in problem.post_ops.steps)
 
     def cast(x: Value) -> Value:
-        if problem.copies:
-            x = x.differs(0) if problem.input_dtype == BOOL else x.view(problem.input_dtype)
+        x = problem.typed(x)
         if x.dtype == F32 and problem.dtype.kind in "iu" and problem.dtype.itemsize < 4:
             return writer.round_to_narrow(x, problem.dtype)
         return saturating_cast(x, problem.dtype, bounded=problem.is_bounded)

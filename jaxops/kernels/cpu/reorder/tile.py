@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxops.kernels.counts import power_of_two_within
 from jaxops.kernels.cpu.reorder.boxes import Box
 from jaxops.kernels.ir.values import Pointer, Value
 
@@ -67,7 +68,7 @@ def _stores(offsets: list[int], lanes: int) -> list[range]:
     stores = []
     for run in np.split(offsets, np.flatnonzero(np.diff(offsets) != 1) + 1):
         first, stop = int(run[0]), int(run[-1]) + 1
-        width = min(lanes, 1 << (stop - first).bit_length() - 1)
+        width = min(lanes, power_of_two_within(stop - first))
         starts = (min(start, stop - width) for start in range(first, stop, width))
         stores += [range(start, start + width) for start in starts]
     return stores
@@ -80,7 +81,7 @@ def _load(source: Pointer, bound_for: dict[int, int], lanes: int) -> list[_Held]
         if origin not in pending:
             continue
         span = max(step for step in range(lanes) if origin + step in pending) + 1
-        width = min(1 << (span - 1).bit_length(), 1 << stop.bit_length() - 1)
+        width = min(1 << (span - 1).bit_length(), power_of_two_within(stop))
         start = min(origin, stop - width)
         vector = (source + start).load(width)
         targets = [pending.pop(start + lane, _UNUSED) for lane in range(width)] + [_UNUSED] * (lanes - width)
@@ -89,7 +90,7 @@ def _load(source: Pointer, bound_for: dict[int, int], lanes: int) -> list[_Held]
 
 
 def _sorted_halves(held: list[_Held], lanes: int) -> list[_Held]:
-    middle = 1 << (len(held) - 1).bit_length() - 1
+    middle = power_of_two_within(len(held) - 1)
     return [*_sorted(held[:middle], lanes), *_sorted(held[middle:], lanes)]
 
 

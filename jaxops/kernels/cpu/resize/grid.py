@@ -6,20 +6,12 @@ from jaxops.kernels.grid import Axis, Grid, grid_views
 from jaxops.kernels.problem import Problem
 from jaxops.resizing.taps import TapTable
 
-# With this many channels, vectors along the channel axis are well filled.
-_WIDE_PIXEL = 4
-# With more than this many, a window of pixels never fits in a few registers.
+# With more channels than this, a window of pixels never fits in a few registers.
 _NARROW_PIXEL = 32
 
 
 def grids(problem: Problem) -> list[Grid]:
-    by_channel, by_pixel = grid_views(problem)
-    channels = by_channel.row.output_length
-    options = []
-    if channels >= _WIDE_PIXEL or by_pixel is None:
-        options.append(by_channel)
-    if channels <= _NARROW_PIXEL and by_pixel is not None:
-        options.append(by_pixel)
+    options = grid_views(problem, _NARROW_PIXEL)
     return [Grid((*map(_without_unused_inputs, each.axes[:-1]), each.row), each.channels) for each in options]
 
 

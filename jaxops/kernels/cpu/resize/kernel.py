@@ -14,7 +14,7 @@ from jaxops.kernels.grid import Axis
 from jaxops.kernels.ir.conversions import round_sums, saturating_cast
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.post_op_emitter import emit_post_ops
-from jaxops.kernels.ir.values import BOOL, Pointer, Value, minimum
+from jaxops.kernels.ir.values import Pointer, Value, minimum
 from jaxops.kernels.problem import Problem
 
 _MAX_FIXED_ROW = 128  # the loop over a pixel's channels is so short that its length belongs in the code
@@ -121,9 +121,7 @@ def _result_store(writer: KernelWriter, plan: Plan) -> Store:
     loaders = [operand_loader(writer, problem, grid, number) for number in range(len(problem.operand_shapes))]
 
     def store(row: Sequence[Index], column: Index, vector: Value) -> None:
-        if problem.copies:
-            vector = vector.differs(0) if problem.input_dtype == BOOL else vector.view(problem.input_dtype)
-        resized = saturating_cast(vector, problem.dtype, bounded=problem.is_bounded)
+        resized = saturating_cast(problem.typed(vector), problem.dtype, bounded=problem.is_bounded)
         operands = [load(row, column, vector.lanes or 1) for load in loaders]
         (view.row(row) + column).store(emit_post_ops(problem.post_ops, [resized, *operands]))
 

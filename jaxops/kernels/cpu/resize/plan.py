@@ -188,7 +188,7 @@ def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[S
                 steps.append((BlendRows, ()))
             # A copy to scratch converts each sample just once, and gives a short row room to be overread.
             for copy in ([], [(BlendRows, ())]) if steps[0][0] is not BlendRows else ([],):
-                stages, dtype = [], problem.work_dtype if problem.copies else problem.input_dtype
+                stages, dtype = [], problem.source_dtype
                 for kind, axes in copy + steps:
                     stages.append(stage(kind, axes, dtype))
                     dtype = _stored_dtype(stages[-1])
@@ -198,8 +198,7 @@ def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[S
 
 def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
     """The ways to share the resized axes out over consecutive stages."""
-    position = {axis.members[0]: number for number, axis in enumerate(grid.axes) if axis.table}
-    taps = {position[each.axis]: each.table.taps for each in problem.passes}
+    taps = {grid.number_of(each): each.table.taps for each in problem.passes}
     if problem.is_ordered:
         yield [(axis,) for axis in taps]
         return
