@@ -1,5 +1,6 @@
 """The meaning of a resampling, in plain JAX. It runs wherever no kernel applies."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -11,6 +12,8 @@ from jaxops.resizing.resampling import Resampling, Rounding, TabledPass
 from jaxops.resizing.taps import TableArray, TapTable
 
 _UNROLLED_TAPS = 24
+_TERMS_PER_STEP = 2**13  # fewer would not pay for a step of XLA's loop
+_MAX_TAPS_PER_STEP = 256  # they are summed without compensation
 
 
 def resample(x: jax.Array, resampling: Resampling) -> jax.Array:
@@ -68,11 +71,10 @@ def _pick(x: jax.Array, axis: int, table: TapTable) -> jax.Array:
 
 
 def _tap(x: jax.Array, axis: int, indices: TableArray, weights: TableArray) -> jax.Array:
-    factors = _along(axis, x.ndim, weights)
-    term = _take(x, indices, axis).astype(weights.dtype) * factors
+    term = _take(x, indices, axis).astype(weights.dtype) * _along(axis, x.ndim, weights)
     if not is_float(x.dtype) or (isinstance(weights, np.ndarray) and weights.all()):
         return term
-    return jnp.where(factors != 0, term, 0)
+    return jnp.where(_along(axis, x.ndim, weights != 0), term, 0)
 
 
 def _sum_taps(term: Callable[[TableArray], jax.Array], taps: TableArray) -> jax.Array:
@@ -93,8 +95,26 @@ def _filter(x: jax.Array, axis: int, table: TapTable, accumulator: np.dtype) -> 
     if isinstance(table.taps, int) and table.taps <= _UNROLLED_TAPS:
         terms = [_tap(x, axis, table.first + tap, weights[tap]) for tap in range(table.taps)]
         return sum(terms[1:], terms[0])
+    shape = (*x.shape[:axis], table.output_length, *x.shape[axis + 1 :])
+    is_known = not table.is_traced and isinstance(size := math.prod(shape), int)
+    if is_known and (count := min(_TERMS_PER_STEP // size, _MAX_TAPS_PER_STEP, table.taps)) > 1:
+        return _filter_in_steps(x, axis, table.first, weights, count)
     first, weights = jnp.asarray(table.first), jnp.asarray(weights)
     return _sum_taps(lambda tap: _tap(x, axis, first + tap, weights[tap]), table.taps)
+
+
+def _filter_in_steps(
+    x: jax.Array, axis: int, first: np.ndarray, weights: np.ndarray, count: int
+) -> jax.Array:
+    """For a few long sums, of which each step takes `count` taps."""
+    indices = (np.arange(count)[:, None] + first).ravel()
+    steps = jnp.asarray(np.pad(weights, ((0, -len(weights) % count), (0, 0))).reshape(-1, indices.size))
+
+    def term(step: TableArray) -> jax.Array:
+        terms = _tap(x, axis, indices + step * count, steps[step])
+        return terms.reshape(*x.shape[:axis], count, len(first), *x.shape[axis + 1 :]).sum(axis, terms.dtype)
+
+    return _sum_taps(term, len(steps))
 
 
 def _filter_transposed(x: jax.Array, axis: int, table: TapTable, accumulator: np.dtype) -> jax.Array:
