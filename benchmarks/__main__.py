@@ -21,6 +21,7 @@ NAMES = (
     "layers",
     "networks",
     "int8",
+    "scaling",
     "gpu",
 )
 

@@ -13,6 +13,7 @@ if jax.default_backend() == "gpu":
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
+# pytest --hypothesis-profile=thorough --hypothesis-seed=N
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500, derandomize=False)
 settings.load_profile("quick")
 
