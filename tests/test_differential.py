@@ -1,0 +1,13 @@
+"""Keeps the long comparison of kernels with their definitions in working order."""
+
+import pytest
+
+from jaxops.kernels.cpu.targets import host_targets
+from tests.differential.families import FAMILIES, run_case
+
+
+@pytest.mark.skipif(not host_targets(), reason="no kernels run on this processor")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_few_cases(family):
+    for number in range(3):
+        run_case(family, 1, number)
