@@ -19,7 +19,7 @@ from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, h
 from fusion_rules.shapes import is_at_most, long_axes
 
 _FEW_ELEMENTS = 2**15
-_MAX_LOOKAHEAD = 16
+_MAX_LOOKAHEAD = 64
 _FASTER_ON_BYTES = frozenset(
     "conv_general_dilated dot_general reduce_max reduce_min reduce_window_max reduce_window_min".split()  # noqa: SIM905
 )
@@ -70,7 +70,8 @@ def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | N
         if each.name in _FASTER_ON_BYTES:
             return None
         if len(pending) < _MAX_LOOKAHEAD and (each is node or each.name in _CARRY_BYTES):
-            pending += [user for value in each.outputs for user in islice(value.users, _MAX_LOOKAHEAD)]
+            users = (user for value in each.outputs for user in islice(value.users, _MAX_LOOKAHEAD))
+            pending += [user for user in users if user not in pending]
     return "splitting the fake_quantize costs more than this op and those after it would gain from 8-bit data"
 
 

@@ -206,6 +206,13 @@ def test_a_large_fake_quantize_is_split_on_its_way_to_a_pool():
     assert applied(check(fn, floats(2, 32, 32, 4))).count("move-dequantize") == 3
 
 
+def test_and_through_the_many_ops_of_a_reflecting_pad():
+    def fn(x):
+        return max_pool(jnp.pad(jaxops.fake_quantize(x, *RANGES["signed"]), PLANE, "reflect"))
+
+    assert not refused(explain(fn, floats(2, 64, 64, 8)))
+
+
 def test_a_split_fake_quantize_under_every_transformation():
     weights = floats(4)
 
