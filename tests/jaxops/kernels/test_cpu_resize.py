@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from jaxops.kernels.cpu.resize.kernel import resize_kernel, write_kernel
 from jaxops.kernels.cpu.resize.plan import candidate_plans, smaller_tiles
 from jaxops.kernels.cpu.targets import host_target, host_targets
-from jaxops.resizing.resampling import Rounding
+from jaxops.resizing.resampling import Pass, Resampling, Rounding
+from jaxops.resizing.taps import Sampling, TapTable
 from tests.jaxops.kernels.guarded import run_guarded
 from tests.jaxops.kernels.problems import exact_result, problem_for, ragged_resampling, resize_problem
 from tests.jaxops.resizing import oracle
@@ -64,6 +65,16 @@ def test_every_pipeline_on_a_ragged_table(rng, target, dtype, taps, accumulator,
     check_every_pipeline(
         problem_for(x, ragged_resampling(x, {1: 90, 0: 19}, taps, accumulator, rounding)), target, x
     )
+
+
+@each_target
+def test_every_pipeline_on_a_narrow_window_at_the_end_of_a_row(rng, target):
+    def last_three(input_length, output_length):
+        return TapTable(input_length, np.full(output_length, input_length - 3), np.ones((output_length, 3)))
+
+    x = oracle.noise(rng, (3, 40), "float32")
+    resampling = Resampling((Pass(1, Sampling(last_three, 40, 20)),), x.dtype, x.dtype)
+    check_every_pipeline(problem_for(x, resampling), target, x)
 
 
 @each_target

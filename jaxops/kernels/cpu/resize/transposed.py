@@ -19,7 +19,7 @@ from jaxops.kernels.cpu.resize.tile import (
 from jaxops.kernels.cpu.shuffles import transpose
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import Pointer, Value
+from jaxops.kernels.ir.values import Pointer, Value, minimum
 from jaxops.kernels.scalar_taps import ScalarTaps
 
 MAX_CHANNELS = 8  # each has an accumulator in a register
@@ -55,9 +55,12 @@ class TransposedRows(Stage):
             job.writer.constants, table, self.problem, table.taps * channels <= _MAX_UNROLLED_TAPS
         )
         inputs, outputs = job.source_box[-1], job.box[-1]
+        start = inputs.start * channels
+        if job.reads_input and inputs.planned_count * channels < lanes:  # The vector must end within the row.
+            start = minimum(start, job.writer.constants.integer(table.input_length * channels - lanes))
         # Each holds one vector per column of the tile.
         private = job.private.to(self.problem.work_dtype)
-        turned = private + inputs.start * (-channels * lanes)
+        turned = private + start * -lanes
         filtered = private + job.writer.constants.integer(self._columns(inputs.planned_count) * lanes)
         filtered += outputs.start * (-channels * lanes)
         input_width, output_width = (
@@ -66,7 +69,7 @@ class TransposedRows(Stage):
 
         for first_row in rows(code, job.box, (axis, height)):
             block = row_block(first_row, axis, height)
-            for column in code.blocks(inputs.start * channels, input_width, lanes):
+            for column in code.blocks(start, input_width, lanes):
                 square = [convert((job.source.row(row) + column).load(lanes), private.dtype) for row in block]
                 for offset, vector in enumerate(transpose(square + square[:1] * (lanes - height))):
                     (turned + (column + offset) * lanes).store(vector)
