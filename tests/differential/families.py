@@ -11,6 +11,7 @@ from jaxops.kernels.cpu.targets import host_targets
 from tests.differential import elementwise, layers, resizes
 from tests.differential.draws import Draws
 from tests.fusion_rules import test_random_programs
+from tests.fusion_rules.regions import test_choose_layout
 
 _CASES_PER_TARGET = 100
 _SLOW_SECONDS = 10
@@ -25,6 +26,14 @@ def random_program(draw):
     test_random_programs.test_a_random_program(draw.integer(0, 2**31))
 
 
+def random_network(draw):
+    steps = [draw.one_of(*test_choose_layout.STEPS) for _ in range(draw.integer(2, 6))]
+    shape = draw.one_of(1, 2), draw.length(50), draw.length(50), draw.length(50)
+    arguments = steps, draw.one_of("NHWC", "NCHW"), draw.one_of(None, *test_choose_layout.LAYOUTS), shape
+    draw.note(network=arguments)
+    test_choose_layout.test_any_network.hypothesis.inner_test(*arguments, draw.integer(0, 7))
+
+
 FAMILIES = {
     "resize": Family(resizes.as_users_call_it, 4),
     "pipeline": Family(resizes.any_cpu_pipeline, 4),
@@ -33,6 +42,8 @@ FAMILIES = {
     "reorder": Family(elementwise.any_reorder, 1),
     "float-layer": Family(layers.any_float_layer, 2),
     "int8-layer": Family(layers.any_integer_layer, 2),
+    "layer-chain": Family(layers.any_post_ops, 2),
+    "network": Family(random_network, 1),
     "program": Family(random_program, 1),
 }
 

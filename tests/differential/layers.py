@@ -3,15 +3,20 @@
 import math
 from dataclasses import replace
 
+import jax
 import numpy as np
 
 from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels.cpu.layers.kernel import as_one_row, write_kernel
 from jaxops.kernels.cpu.layers.plan import best_plan
 from jaxops.kernels.cpu.targets import host_target
+from jaxops.layers.definition import as_operand, compute
 from jaxops.layers.layer import Slide
 from jaxops.layers.primitive import apply_layer
+from jaxops.layers.weights import pack_weights
 from layouts import Layout
+from layouts.definition import to_logical, to_physical
+from tests.differential.chains import ExactChain
 from tests.jaxops.layers import test_integer_kernels as integers
 from tests.jaxops.layers import test_kernels as floats
 
@@ -99,3 +104,24 @@ def any_integer_layer(draw):
         integers.check(
             layer, integers.guarded(layer, _any_kernel(draw, layer, target)), extreme=draw.chance(0.3)
         )
+
+
+@jax.enable_x64(True)
+def any_post_ops(draw):
+    """After sums of small whole numbers, which are exact in any order."""
+    dtype = draw.one_of("float32", "uint8", "int8")
+    kind = floats if dtype == "float32" else integers
+    layer = _with_layouts(draw, _any_layer(draw, kind.make_layer, ("max",), 4, dtype=dtype), integers.LAYOUTS)
+    layer = replace(layer, weights_order="OIHW")
+    draw.note(layer=vars(layer))
+    arguments = [to_physical(draw.rng.integers(0, 9, layer.shape).astype(dtype), layer.source)]
+    if layer.kind == "convolution":
+        shape = layer.features, layer.terms // layer.taps, *(each.size for each in layer.slides)
+        weights = draw.rng.integers(-2, 3, shape).astype(np.int8 if layer.is_integer else dtype)
+        arguments += pack_weights(layer, weights)
+    sums = to_logical(jax.jit(compute, static_argnums=0)(layer, *arguments), layer.target, layer.output_shape)
+    chain = ExactChain(draw, sums.shape, sums.dtype)
+    layer = replace(layer, post_ops=chain.post_ops, operand_shapes=tuple(map(np.shape, chain.operands)))
+    arguments += [as_operand(each, layer.target) for each in chain.operands]
+    result = integers.guarded(layer, _any_kernel(draw, layer, host_target()))(*arguments)
+    chain.check(to_logical(result, layer.target, layer.output_shape), sums)

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,7 @@ from jaxops.kernels.cuda.moves import is_usable, moves
 from jaxops.kernels.cuda.planner import first_plans
 from jaxops.kernels.problem import Problem
 from jaxops.resizing.primitive import apply_resampling
+from tests.differential.chains import ExactChain
 from tests.jaxops.kernels.cuda.emulator import HOPPER, TURING, emulate
 from tests.jaxops.kernels.guarded import run_guarded
 from tests.jaxops.resizing import oracle
@@ -250,43 +250,34 @@ def _pulled_back(function, x, cotangent):
     return jax.vjp(function, jnp.zeros(x.shape, x.dtype))[1](cotangent)[0]
 
 
-class _Job(NamedTuple):
-    problems: list[Problem]
-    x: np.ndarray
-    operands: list[np.ndarray]
-    check: functools.partial
-
-    def run(self, run_problem):
-        x = self.x
-        for problem in self.problems:
-            x = run_problem(problem, x, self.operands)
-        self.check(x)
-
-
-def _any_job(draw, elements):
+def _check_problems(draw, elements, run):
+    """`run(problem, x, operands)` gives the result of one kernel."""
     while not (found := [each for each in _resamplings(*_any_call(draw, elements)[::-1]) if each[1].passes]):
         draw.notes.clear()
     aval, resampling = found[0]
     shape, dtype = aval.shape, aval.dtype
     if is_float(dtype) and is_float(resampling.dtype) and draw.chance(0.4):
-        shape, dtype, resampling = (
-            resampling.output_shape(shape),
-            resampling.dtype,
-            resampling.transpose(dtype),
-        )
+        shape, dtype = resampling.output_shape(shape), resampling.dtype
+        resampling = resampling.transpose(aval.dtype)
     draw.note(resampling=resampling)
-    x, (chain, operands) = draw.array(shape, dtype), _post_ops(draw, resampling.output_shape(shape))
+    x = draw.array(shape, dtype)
     with jaxops.backend("xla"):
         resized = apply_resampling(x, resampling)
+
+    def result(post_ops, operands):
+        y = x
+        for problem in Problem.chain(shape, dtype, resampling, post_ops, [each.shape for each in operands]):
+            y = run(problem, y, operands)
+        return y
+
+    tolerance = _tolerance([resampling], x, resized)
+    if not tolerance and draw.chance(0.7):
+        exact = ExactChain(draw, resized.shape, resized.dtype)
+        exact.check(result(exact.post_ops, exact.operands), resized)
+        return
+    chain, operands = _post_ops(draw, resized.shape)
     post_ops = PostOps.from_function(chain, resampling.dtype, *(each.dtype for each in operands))
-    problems = Problem.chain(shape, dtype, resampling, post_ops, [each.shape for each in operands])
-    check = functools.partial(
-        _assert_within,
-        expected=jax.jit(chain)(resized, *operands),
-        tolerance=_tolerance([resampling], x, resized),
-        has_post_ops=bool(operands),
-    )
-    return _Job(problems, x, operands, check)
+    _assert_within(result(post_ops, operands), jax.jit(chain)(resized, *operands), tolerance, operands)
 
 
 @jax.enable_x64(True)
@@ -303,7 +294,7 @@ def any_cpu_pipeline(draw):
         inputs = x, *map(np.broadcast_to, operands, problem.operand_shapes)
         return run_guarded(write_kernel(plan), problem.output_shape, problem.post_ops.dtype, *inputs)
 
-    _any_job(draw, draw.one_of(300, 3000, 30_000, 500_000)).run(run)
+    _check_problems(draw, draw.one_of(300, 3000, 30_000, 500_000), run)
 
 
 @jax.enable_x64(True)
@@ -323,4 +314,4 @@ def any_cuda_pipeline(draw):
             x = emulate(plan, x, *map(np.broadcast_to, operands, plan.problem.operand_shapes))
         return x
 
-    _any_job(draw, draw.one_of(300, 3000, 30_000, 300_000)).run(run)
+    _check_problems(draw, draw.one_of(300, 3000, 30_000, 300_000), run)
