@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 extras = $(patsubst %,$(VENV)/%.installed,$(1))
 
-.PHONY: demo test test-tensorflow lint bench
+.PHONY: demo test test-tensorflow lint bench docs
 .NOTPARALLEL:
 
 demo: $(call extras,demo)
@@ -25,6 +25,9 @@ lint: $(call extras,lint)
 
 bench: $(call extras,demo models peers nncf)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(call extras,test)
+	$(BIN)/python docs/write_api.py > docs/api.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,11 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = {}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
+
+
+def test_the_api_reference_is_current():
+    written = runpy.run_path(ROOT / "docs/write_api.py")["page"]()
+    assert (ROOT / "docs/api.md").read_text() == written, "run `make docs`"
 
 
 @each_page
