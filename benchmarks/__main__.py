@@ -22,6 +22,7 @@ NAMES = (
     "networks",
     "int8",
     "scaling",
+    "long_runs",
     "gpu",
 )
 

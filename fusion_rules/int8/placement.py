@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fusion_rules import views
+from fusion_rules.connected import components
 from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.int8.layers import WeightedLayer
 from fusion_rules.reading import splice, trace_replacement
@@ -33,7 +34,7 @@ class Placement:
     def __init__(self, graph: Graph, layers: dict[int, WeightedLayer]) -> None:
         self._graph, self._layers = graph, layers
         self._numbers = {layer.node: number for number, layer in layers.items()}
-        self._leaders = {number: number for number in layers}
+        self._links: list[tuple[int, int]] = []
         self._held: dict[Value, Held] = {}
         for node in reversed(graph.live_nodes()):
             if node in self._numbers:
@@ -44,19 +45,11 @@ class Placement:
 
     def groups(self) -> list[list[int]]:
         """The layers that share a range, as they read one tensor or rearrangements of it."""
-        groups: dict[int, list[int]] = {}
-        for number in self._layers:
-            groups.setdefault(self._leader(number), []).append(number)
-        return list(groups.values())
-
-    def _leader(self, number: int) -> int:
-        while self._leaders[number] != number:
-            number = self._leaders[number]
-        return number
+        return components(self._layers, self._links)
 
     def _hold(self, value: Value, reader: Node, layer: int) -> None:
         held = self._held.setdefault(value, Held([], layer))
-        self._leaders[self._leader(held.layer)] = self._leader(layer)
+        self._links.append((held.layer, layer))
         # A residual connection reads the bytes too, but only a layer's own input is sure to be in range.
         adds = [
             user for user in value.users if user.name in ("add", "jaxops.add") and reader in self._numbers
