@@ -23,6 +23,10 @@ def as_array(name: str, value: Any, *, allows_palette: bool = False) -> jax.Arra
             "or np.asarray(image) if the indices are meant, as in a label map"
         )
     array = _read(name, value)
+    if 0 in array.strides and array.size > 1:  # A broadcast view may be far larger than memory.
+        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        if distinct.size < array.size:
+            return np.broadcast_to(as_array(name, distinct), array.shape)
     if array.dtype == bool:
         return np.asarray(array.view(np.uint8) != 0)  # Pillow stores True as 255, and XLA needs 1.
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -225,7 +226,7 @@ def onnx_nearest(
     indices = tables.rounded_index(coordinates + pad, rule) - pad
     if exclude_outside:
         return TapTable.picking(input_length, indices.astype(np.int64))
-    return tables.picks(input_length, indices)
+    return _without_fill(tables.picks(input_length, indices), coordinates, transform)
 
 
 def onnx_filtered(
@@ -241,4 +242,13 @@ def onnx_filtered(
     coordinates = _coordinates(input_length, output_length, scale, transform).clip(-1, input_length)
     width = tables.at_least_one(before / after if scale is None else 1 / scale) if antialias else 1.0
     table = tables.filtered(input_length, coordinates, filter, width)
-    return (table.without_overhang() if exclude_outside else table.repeating_edges()).normalized()
+    table = (table.without_overhang() if exclude_outside else table.repeating_edges()).normalized()
+    return _without_fill(table, coordinates, transform)
+
+
+def _without_fill(table: TapTable, coordinates: TableArray, transform: Any) -> TapTable:
+    """Outputs outside a crop would all read an edge, and make every row of the transposed table as long."""
+    if not isinstance(transform, _Crop):
+        return table
+    is_inside = (coordinates >= 0) & (coordinates <= table.input_length - 1)
+    return replace(table, weights=table.weights * is_inside[:, None])

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import jax
@@ -106,8 +107,8 @@ def require_known(feature: str, *lengths: Length) -> None:
 def require_short(cause: str, length: float) -> None:
     if not length <= MAX_LENGTH:
         raise ValueError(
-            f"{cause} gives length {length:,.0f}, past the limit of {MAX_LENGTH:,} for a resized axis; "
-            "ask for less, or resize the data in pieces"
+            f"{cause} gives length {Decimal(length):.10g}, past the limit of {MAX_LENGTH:,} "
+            "for a resized axis; ask for less, or resize the data in pieces"
         )
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from jaxops.arguments import Length
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
+from jaxops.resizing.pieces import by_pieces
 from jaxops.resizing.taps import TableArray, TapTable, array_module
 from layouts.jax_compat import max_dim
 
@@ -68,14 +69,21 @@ def window(input_length: Length, centres: TableArray, radius: float, width: Any 
         taps = math.ceil(2 * radius) * ((input_length - 1) // max_dim(centres.shape[0] - 1, 1) + 1)
     else:
         taps = math.ceil(2 * radius * width)
-    first = xp.floor(centres - radius * width + _WINDOW_MARGIN)
-    return first.astype(np.int64)[:, None] + xp.arange(taps + 2)
+    return _window_starts(centres, radius, width)[:, None] + xp.arange(taps + 2)
+
+
+def _window_starts(centres: TableArray, radius: float, width: Any) -> TableArray:
+    return centres.__array_namespace__().floor(centres - radius * width + _WINDOW_MARGIN).astype(np.int64)
 
 
 def filtered(input_length: Length, centres: TableArray, filter: Filter, width: Any = 1.0) -> TapTable:
     """`filter`, stretched by `width`, at each centre. The caller deals with borders and normalization."""
-    indices = window(input_length, centres, filter.radius, width)
-    return TapTable(input_length, indices[:, 0], filter((indices - centres[:, None]) / width))
+
+    def indices(centres: TableArray) -> TableArray:
+        return window(input_length, centres, filter.radius, width)
+
+    weights = by_pieces(lambda centres: filter((indices(centres) - centres[:, None]) / width), centres)
+    return TapTable(input_length, _window_starts(centres, filter.radius, width), weights)
 
 
 def overlaps(input_length: Length, starts: TableArray, stops: TableArray, width: Any) -> TapTable:
