@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 extras = $(patsubst %,$(VENV)/%.installed,$(1))
 
-.PHONY: demo test test-tensorflow lint bench docs
+.PHONY: demo test test-tensorflow differential lint bench docs
 .NOTPARALLEL:
 
 demo: $(call extras,demo)
@@ -18,12 +18,15 @@ test: $(call extras,$(TEST_EXTRAS))
 test-tensorflow: $(call extras,test tensorflow)
 	$(BIN)/python -m pytest -q tests/jaxops/conventions -k tensorflow
 
+differential: $(call extras,test)
+	$(BIN)/python -m tests.differential $(ARGS)
+
 lint: $(call extras,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(call extras,demo models peers nncf)
+bench: $(call extras,demo models peers nncf tensorflow)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(call extras,test)

@@ -22,6 +22,7 @@ NAMES = (
     "networks",
     "int8",
     "scaling",
+    "devices",
     "long_runs",
     "gpu",
 )

@@ -35,6 +35,13 @@ def call_on_a_new_shape(rng, fused):
 
 def main():
     rng = np.random.default_rng(workloads.SEED.value)
+    call_on_a_new_shape(rng, fused=False)
+    before = resident_megabytes()
+    for _ in range(SHAPES // 2):
+        call_on_a_new_shape(rng, fused=False)
+    each = (resident_megabytes() - before) / (SHAPES // 2)
+    print(f"\nMB for each eager shape that JAX still holds: {each:.2f}")
+    jax.clear_caches()
     table = Table(
         f"Memory, with jax.clear_caches() after every {SHAPES} shapes", ["Shapes", "Resident, MB", "Mappings"]
     )

@@ -9,7 +9,7 @@ from absl import flags
 
 import jaxops
 
-SEED = flags.DEFINE_integer("seed", 0, "Draws the resize workloads that are not in the fixed list.")
+SEED = flags.DEFINE_integer("seed", 11, "Draws the resize workloads that are not in the fixed list.")
 PLOT = flags.DEFINE_string(
     "plot", None, "Where the resize benchmark writes its plot, which needs matplotlib."
 )
