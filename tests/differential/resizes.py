@@ -135,8 +135,9 @@ def _openvino(draw, elements):
 
 def _pillow(draw, elements):
     shape, size = _images(draw, elements)
-    box = np.sort(draw.rng.random((2, 2)), axis=0) * shape[-2:-4:-1]
-    options = {"resample": draw.integer(0, 7), "box": draw.one_of(None, box.ravel().tolist())}
+    corners = draw.rng.random((2, 2)) * draw.one_of(1, 1, 0.05)  # a small box lies in a corner
+    box = np.sort(draw.one_of(corners, 1 - corners), axis=0) * shape[-2:-4:-1]
+    options = {"resample": draw.integer(0, 7), "box": draw.one_of(None, *[box.ravel().tolist()] * 2)}
     return shape, functools.partial(conventions.pillow_resize, size=size[::-1], **options)
 
 
@@ -167,7 +168,7 @@ def _torch(draw, elements):
     return shape, functools.partial(conventions.torch_interpolate, size=size, mode=mode, **options)
 
 
-CALLS = (*[_native] * 3, _blocked, _jax_image, _onnx, _openvino, _pillow, _opencv, _tensorflow, _torch)
+CALLS = (*[_native] * 3, _blocked, _jax_image, _onnx, _openvino, *[_pillow] * 2, _opencv, _tensorflow, _torch)
 
 
 def _any_call(draw, elements):
