@@ -3,21 +3,22 @@
 import bisect
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules import tracing
+from fusion_rules.definitions import Rule
 from fusion_rules.engine import Engine
 from fusion_rules.graph import Graph, Value, run_nodes
 from fusion_rules.int8 import ranges
-from fusion_rules.int8.batches import Batches, Progress, explaining_failure
+from fusion_rules.int8.batches import Batches, explaining_failure
 from fusion_rules.int8.layers import WeightedLayer, simplifications, weighted_layers
-from fusion_rules.int8.placement import Placement
+from fusion_rules.int8.placement import Conversions, Placement
+from fusion_rules.int8.progress import Progress
 from fusion_rules.int8.stored import Calibration, weight_checks
-from fusion_rules.rules import DEFAULT_RULES
 from fusion_rules.sources import mention
 from fusion_rules.transform import optimize
 from jaxops.casting import is_float
@@ -25,13 +26,35 @@ from jaxops.casting import is_float
 _TRIMMED = 8  # One example in this many, the worst, may be an outlier.
 
 
-def calibrate(fn: Callable[..., Any], batches: Iterable[Any], max_error: float) -> Calibration:
-    source, progress = Batches(batches), Progress()
+class _Program(NamedTuple):
+    graph: Graph
+    layers: list[WeightedLayer]
+    arrays: dict[Value, Any]  # for the graph's inputs
+
+
+# Gives the simplified program for one batch's arguments.
+_Reader = Callable[[Any], _Program]
+
+
+class _Observation(NamedTuple):
+    """Of one layer's input, on one batch."""
+
+    samples: Any
+    extremes: Any
+    size: int
+    channel_means: Any
+
+
+def calibrate(
+    fn: Callable[..., Any], rules: Sequence[Rule], batches: Iterable[Any], max_error: float
+) -> Calibration:
+    """`rules` must be those that will run with the result, since they decide what the weights are."""
+    read, source, progress = functools.partial(_read, fn, rules), Batches(batches), Progress()
     try:
-        observe = tracing.jit_arrays(optimize(functools.partial(_observed, fn)))
-        layers, groups, limits = _measure_ranges(fn, source, observe, progress)
+        observe = tracing.jit_arrays(optimize(functools.partial(_observed, read)))
+        layers, groups, limits = _measure_ranges(read, source, observe, progress)
         means = _measure_means(source.kept, observe, limits, layers)
-        trials = _Trials(fn, source.kept, layers, limits, means, progress)
+        trials = _Trials(read, source.kept, layers, limits, means, progress)
         errors, is_int8 = np.full(len(layers), -1, np.float32), np.zeros(len(layers), bool)
         for group in groups:
             errors[group] = trials.error(group)
@@ -59,40 +82,40 @@ def _most_within(groups: list[list[int]], error: Callable[[list[int]], float], l
     return first(bisect.bisect(range(1, len(groups)), False, key=lambda count: error(first(count)) > limit))
 
 
-def _read(fn: Callable[..., Any], arguments: Any) -> tuple[Graph, list[WeightedLayer], dict[Value, Any]]:
+def _read(fn: Callable[..., Any], rules: Sequence[Rule], arguments: Any) -> _Program:
     traced = tracing.trace(fn, arguments, {})
     graph = traced.read(())
-    Engine(simplifications(DEFAULT_RULES)).run(graph)
-    return graph, weighted_layers(graph), dict(zip(graph.inputs, traced.arrays, strict=True))
+    Engine(simplifications(rules)).run(graph)
+    return _Program(graph, weighted_layers(graph), dict(zip(graph.inputs, traced.arrays, strict=True)))
 
 
 def _eligible(layers: Sequence[WeightedLayer]) -> dict[int, WeightedLayer]:
     return {number: layer for number, layer in enumerate(layers) if not layer.why_float}
 
 
-def _observed(fn: Callable[..., Any], limits: jax.Array, arguments: Any) -> list[Any]:
-    """For each layer's input, its summary and the mean of each channel within `limits`."""
-    graph, layers, arrays = _read(fn, arguments)
+def _observed(read: _Reader, limits: jax.Array, arguments: Any) -> list[_Observation]:
+    """The means are of values clipped to each layer's `limits`."""
+    graph, layers, arrays = read(arguments)
     inputs = run_nodes(graph.live_nodes(), arrays, [layer.data for layer in layers])
     observations = []
     for number, (layer, x) in enumerate(zip(layers, inputs, strict=True)):
         others = tuple(axis for axis in range(x.ndim) if axis != layer.channel_axis)
         means = jnp.clip(x.astype(np.float32), limits[number, 0], limits[number, 1]).mean(others)
-        observations.append((*ranges.summary(x), x.size, means))
+        observations.append(_Observation(*ranges.summary(x), x.size, means))
     return observations
 
 
 def _measure_ranges(
-    fn: Callable[..., Any], batches: Batches, observe: Callable[..., Any], progress: Progress
+    read: _Reader, batches: Batches, observe: Callable[..., Any], progress: Progress
 ) -> tuple[list[WeightedLayer], list[list[int]], np.ndarray]:
     for number, arguments in enumerate(batches):
         if number == 0:
             with explaining_failure(arguments):
-                graph, layers, _ = _read(fn, arguments)
+                graph, layers, _ = read(arguments)
             statistics, limits = [ranges.Statistics() for _ in layers], np.zeros((len(layers), 2), np.float32)
         progress.show(f"ranges, batch {number + 1}")
-        for layer, totals, observed in zip(layers, statistics, observe(limits, arguments), strict=True):
-            samples, extremes, size = *map(np.asarray, observed[:2]), observed[2]
+        observations = jax.device_get(observe(limits, arguments))
+        for layer, totals, (samples, extremes, size, _) in zip(layers, statistics, observations, strict=True):
             if not np.isfinite(extremes).all():
                 raise ValueError(
                     f"on batch {number}, the input of the {mention(layer.node)} holds a NaN or an infinity; "
@@ -109,7 +132,7 @@ def _measure_ranges(
 def _measure_means(
     batches: Sequence[Any], observe: Callable[..., Any], limits: np.ndarray, layers: Sequence[WeightedLayer]
 ) -> list[np.ndarray]:
-    means = [[np.asarray(each[-1]) for each in observe(limits, arguments)] for arguments in batches]
+    means = [[np.asarray(each.channel_means) for each in observe(limits, arguments)] for arguments in batches]
     return [np.mean([batch[number] for batch in means], axis=0) for number in range(len(layers))]
 
 
@@ -118,7 +141,7 @@ class _Trials:
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        read: _Reader,
         batches: Sequence[Any],
         layers: Sequence[WeightedLayer],
         limits: np.ndarray,
@@ -126,7 +149,7 @@ class _Trials:
         progress: Progress,
     ) -> None:
         self._batches, self._progress, self._count = batches, progress, 0
-        self._run = tracing.jit_arrays(optimize(functools.partial(_simulated, fn)))
+        self._run = tracing.jit_arrays(optimize(functools.partial(_simulated, read)))
         self._exact, self._rounded = {}, {}
         for number, layer in _eligible(layers).items():
             (scale, zero_point), (weights, bias) = ranges.grid(*limits[number]), layer.rounded(means[number])
@@ -164,24 +187,25 @@ def _relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
     return min(float(np.nan_to_num(np.sqrt(error / spread), nan=np.inf)), 1e6)
 
 
-def _simulated(fn: Callable[..., Any], settings: dict[int, Any], arguments: Any) -> list[jax.Array]:
+def _simulated(read: _Reader, settings: dict[int, Any], arguments: Any) -> list[jax.Array]:
     """The float results. A scale of 0 in a layer's settings leaves its input as it is."""
-    graph, layers, arrays = _read(fn, arguments)
+    graph, layers, arrays = read(arguments)
     operands = {number: [Value(jax.typeof(x)) for x in each] for number, each in settings.items()}
     arrays |= {v: x for number in settings for v, x in zip(operands[number], settings[number], strict=True)}
     results = [value for value in graph.outputs if is_float(value.dtype) and value.size]
     graph.outputs = results or _last_results(graph, layers)
 
-    def snapped(x: jax.Array, _: int, grid: jax.Array, *__: Any) -> jax.Array:
+    def snapped(x: jax.Array, number: int, grid: jax.Array, *_: Any) -> jax.Array:
         steps = jnp.clip(jnp.rint(x.astype(np.float32) / grid[0]), grid[1], grid[2])
         return jnp.where(grid[0] > 0, steps * grid[0], x.astype(np.float32))
 
-    Placement(graph, {number: layers[number] for number in settings}).rewrite(
-        snapped,
-        lambda x, dtype, *_: x.astype(dtype),
-        operands.__getitem__,
-        lambda _, __, weights, bias: (weights, bias),
+    conversions = Conversions(
+        quantize=snapped,
+        dequantize=lambda x, dtype, *_: x.astype(dtype),
+        weights=lambda number, grid, weights, bias: (weights, bias),
+        operands=operands.__getitem__,
     )
+    Placement(graph, {number: layers[number] for number in settings}).rewrite(conversions)
     return [jnp.asarray(x, np.float32) for x in run_nodes(graph.live_nodes(), arrays, graph.outputs)]
 
 

@@ -28,6 +28,15 @@ class Held(NamedTuple):
     layer: int
 
 
+class Conversions(NamedTuple):
+    """What to put into the program. Each `...` is a layer's number, then the arrays of its `operands`."""
+
+    quantize: Callable[..., Any]  # (x, ...) gives what is stored
+    dequantize: Callable[..., jax.Array]  # (stored, dtype, ...)
+    weights: Callable[..., tuple[Any, Any]]  # (...) gives the layer's weights and bias
+    operands: Callable[[int], Sequence[Value]] = lambda number: ()
+
+
 class Placement:
     """`layers` are those that run in 8 bits, by number."""
 
@@ -61,19 +70,12 @@ class Placement:
             value in self._held and not value.is_output and set(value.users) <= {*self._held[value].readers}
         )
 
-    def rewrite(
-        self,
-        quantize: Callable[..., Any],
-        dequantize: Callable[..., jax.Array],
-        operands: Callable[[int], Sequence[Any]],
-        weights: Callable[..., tuple[Any, Any]],
-    ) -> None:
-        """The callbacks take a layer's number. `operands` gives values that the other three also receive."""
+    def rewrite(self, conversions: Conversions) -> None:
         plans = {node: list(self._reads(node)) for held in self._held.values() for node in held.readers}
         stored: dict[Value, Value] = {}  # by the tensor as it first was
         for node in self._graph.live_nodes():
             if node in plans:
-                self._rewrite(node, plans[node], stored, (quantize, dequantize, operands, weights))
+                self._rewrite(node, plans[node], stored, conversions)
 
     def _reads(self, node: Node) -> Iterator[tuple[int, Value]]:
         for position, value in enumerate(node.inputs):
@@ -81,11 +83,11 @@ class Placement:
                 yield position, value
 
     def _rewrite(
-        self, node: Node, reads: list[tuple[int, Value]], stored: dict[Value, Value], by: Any
+        self, node: Node, reads: list[tuple[int, Value]], stored: dict[Value, Value], conversions: Conversions
     ) -> None:
-        quantize, dequantize, operands, weights = by
+        quantize, dequantize, weights, operands = conversions
         number, inputs = self._numbers.get(node), list(node.inputs)
-        numbers = [self._held[value].layer for _, value in reads] + [number] * (number is not None)
+        numbers = [self._held[value].layer for _, value in reads] + ([] if number is None else [number])
         fresh = list(dict.fromkeys(value for _, value in reads if value not in stored))
         for position, value in reads:
             inputs[position] = stored.get(value, inputs[position])

@@ -38,11 +38,9 @@ class Histogram:
 
     def magnitude(self, quantile: float) -> float:
         values, counts = self.contents()
-        return (
-            float(np.quantile(abs(values), quantile, weights=counts, method="inverted_cdf"))
-            if counts.size
-            else 0
-        )
+        if not counts.size:
+            return 0.0
+        return float(np.quantile(abs(values), quantile, weights=counts, method="inverted_cdf"))
 
 
 class Statistics:
@@ -68,10 +66,11 @@ class Statistics:
             clipping = (values - values.clip(low, high)) ** 2
             return counts @ (clipping + ((high - low) / (_LEVELS - 1)) ** 2 / 12)
 
-        fractions, (low, high) = 2 ** -np.linspace(0, 3, 25), ends
+        lows, highs = np.outer(ends, 2 ** -np.linspace(0, 3, 25))
+        low, high = ends
         for _ in range(2):
-            high = min(ends[1] * fractions, key=lambda high, low=low: error(low, high))  # type: ignore[misc]
-            low = min(ends[0] * fractions, key=lambda low, high=high: error(low, high))  # type: ignore[misc]
+            high = highs[np.argmin([error(low, each) for each in highs])]
+            low = lows[np.argmin([error(each, high) for each in lows])]
         return low, high
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fusion_rules.int8.layers import WeightedLayer
 from fusion_rules.sources import mention
+from layouts.arrays import as_array
 
 VERSION = 1
 # Far above what another processor's rounding changes, and below what rounding to int8 does
@@ -43,7 +44,11 @@ class Calibration(NamedTuple):
         if missing := [name for name in cls._fields if name not in tree]:
             raise ValueError(f"calibration lacks {missing[0]!r}; {remedy}")
         dtypes = np.int32, np.float32, np.float32, np.float32, bool, np.float32
-        found = cls(*(np.array(tree[name], dtype) for name, dtype in zip(cls._fields, dtypes, strict=True)))
+
+        def array_of(name: str, dtype: Any) -> np.ndarray:
+            return np.array(as_array(f"calibration[{name!r}]", tree[name]), dtype)
+
+        found = cls(*map(array_of, cls._fields, dtypes))
         count = found.geometry.size // 6
         channels = int(found.geometry[:, 2].sum()) if found.geometry.shape == (count, 6) else 0
         shapes = (count, 6), (count, 2), (count, 2), (count,), (count,), (channels,)
@@ -64,7 +69,8 @@ class Calibration(NamedTuple):
             raise ValueError(f"the calibration is from another model: {difference}; calibrate this one")
 
     def _first_difference(self, layers: Sequence[WeightedLayer]) -> str | None:
-        for number, (layer, geometry, checks) in enumerate(zip(layers, *self[:2], strict=False)):
+        rows = zip(layers, self.geometry, self.weight_checks, strict=False)
+        for number, (layer, geometry, checks) in enumerate(rows):
             name = f"layer {number}, the {mention(layer.node)},"
             if layer.geometry != tuple(geometry):
                 return f"{name} is a {describe(layer.geometry)}, but was a {describe(geometry)}"

@@ -13,7 +13,7 @@ from fusion_rules.graph import Graph
 from fusion_rules.int8 import ranges
 from fusion_rules.int8.calibration import calibrate
 from fusion_rules.int8.layers import WeightedLayer, simplifications, weighted_layers, why_not_weighted
-from fusion_rules.int8.placement import Placement
+from fusion_rules.int8.placement import Conversions, Placement
 from fusion_rules.int8.stored import Calibration, describe
 from fusion_rules.report import LayerPrecision
 from fusion_rules.rules import DEFAULT_RULES
@@ -54,12 +54,12 @@ class _Int8Engine(Engine):
         for group in placement.groups():
             low, high = calibration.input_ranges[group].T
             params |= dict.fromkeys(group, QParams(*ranges.grid(low.min(), high.max()), "uint8"))
-        placement.rewrite(
-            lambda x, number: quantize(x, params[number]).values,
-            lambda values, dtype, number: dequantize(QTensor(values, params[number]), dtype),
-            lambda _: (),
-            lambda number: layers[number].rounded(calibration.means_of(number)),
+        conversions = Conversions(
+            quantize=lambda x, number: quantize(x, params[number]).values,
+            dequantize=lambda values, dtype, number: dequantize(QTensor(values, params[number]), dtype),
+            weights=lambda number: layers[number].rounded(calibration.means_of(number)),
         )
+        placement.rewrite(conversions)
         graph.has_layers |= bool(chosen)  # so that small layers get kernels too
         self.changed_derivatives |= bool(chosen)
 
@@ -79,10 +79,8 @@ class _Int8Engine(Engine):
         self, graph: Graph, layers: list[WeightedLayer], reasons: list[tuple[str, str] | None]
     ) -> None:
         for number, (layer, refusal) in enumerate(zip(layers, reasons, strict=True)):
-            (low, high), error = (
-                self.calibration.input_ranges[number].tolist(),
-                self.calibration.errors[number],
-            )
+            low, high = self.calibration.input_ranges[number].tolist()
+            error = self.calibration.errors[number]
             guard, reason = refusal or (None, "")
             self._record(Record("to-int8", layer.node, guard, reason or f"layer {number} runs in int8"))
             self.precisions.append(
@@ -97,16 +95,13 @@ class _Int8Engine(Engine):
                 )
             )
         for node in graph.all_nodes():
-            if node.name in INTEGER_PRODUCTS and not node.output.is_constant:
-                why = (
-                    why_not_weighted(node)
-                    if node.graph is graph
-                    else "it is inside a loop, branch or shard_map"
-                )
-                if why:
-                    self._record(
-                        Record("to-int8", node, "is-a-layer", f"{mention(node)} stays as it is: {why}")
-                    )
+            if node.name not in INTEGER_PRODUCTS or node.output.is_constant:
+                continue
+            why = (
+                why_not_weighted(node) if node.graph is graph else "it is inside a loop, branch or shard_map"
+            )
+            if why:
+                self._record(Record("to-int8", node, "is-a-layer", f"{mention(node)} stays as it is: {why}"))
 
 
 @dataclass(frozen=True)
@@ -156,7 +151,8 @@ def to_int8(
     if batches is None:
         measured = Calibration.from_pytree(calibration)
     else:
-        measured = calibrate(settings.fn, batches, DEFAULT_MAX_ERROR if max_error is None else max_error)
+        limit = DEFAULT_MAX_ERROR if max_error is None else max_error
+        measured = calibrate(settings.fn, settings.rules, batches, limit)
     if not len(measured.geometry):
         warnings.warn(
             "to_int8 found no convolution or matmul with closed-over weights outside loops, so fn stays in "

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from fusion_rules import explain, optimize, to_int8
-from fusion_rules.int8 import batches as reading
+from fusion_rules import DEFAULT_RULES, explain, optimize, to_int8
+from fusion_rules.int8 import progress
 from tests.fusion_rules.int8 import networks
 from tests.fusion_rules.int8.networks import batches, conv, images, kernels, noise, relative_error
 
@@ -179,6 +179,15 @@ def test_layers_without_a_kernel_stay_in_float_and_say_why():
     assert relative_error(fast(images()), fn(images())) < 0.05
 
 
+def test_it_calibrates_with_the_rules_that_optimize_was_given():
+    def fn(x):
+        return conv(x, 16)
+
+    fast = to_int8(optimize(fn, rules=DEFAULT_RULES.without("fold-batch-norm")), batches())
+    assert precisions(fast, images()) == ["int8"]
+    assert relative_error(fast(images()), fn(images())) < 0.05
+
+
 def test_without_cpu_kernels_it_stays_in_float():
     fast, x = quantized("u_net"), images()
     with jaxops.backend("xla"):
@@ -206,7 +215,7 @@ def test_memory_does_not_grow_with_the_batches():
 def test_a_long_run_shows_progress(capsys, monkeypatch):
     to_int8(dense, [noise(4, 32)])
     assert not capsys.readouterr().err
-    monkeypatch.setattr(reading, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     to_int8(dense, [noise(4, 32)])
     assert "to_int8: ranges, batch 1" in capsys.readouterr().err
 
