@@ -13,6 +13,17 @@ import layouts
 
 MODULES = (jaxops, jaxops.conventions, layouts, fusion_rules)
 BUILT_BY_USERS = {"Blocked", "Layout", "Match", "QParams", "QTensor"}
+# Members that the packages use among themselves, and that the reference must not promise
+PLUMBING = {
+    "check",
+    "from_end",
+    "is_call",
+    "physical_axis",
+    "post_ops",
+    "ragged_axes",
+    "unchecked",
+    "with_axis",
+}
 INTRODUCTION = """# API reference
 
 `make docs` writes this page from the docstrings. The [manual](../README.md#manual) explains each subject."""
@@ -65,11 +76,8 @@ def members(cls: type) -> Iterator[str]:
     for name, member in vars(cls).items():
         is_property = isinstance(member, property | functools.cached_property)
         is_method = inspect.isfunction(member) or isinstance(member, classmethod)
-        if (
-            not name.startswith("_")
-            and (is_property or is_method)
-            and (text := inspect.getdoc(getattr(cls, name)))
-        ):
+        is_public = not name.startswith("_") and name not in PLUMBING
+        if is_public and (is_property or is_method) and (text := inspect.getdoc(getattr(cls, name))):
             call = "" if is_property else signature(getattr(cls, name))
             yield f"- `.{name}{call}`: {' '.join(text.split())}"
 
