@@ -2,8 +2,9 @@
 
 import enum
 import math
+import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -22,10 +23,13 @@ class TracedArgument(TypeError):
 
 def as_dtype(name: str, value: Any) -> np.dtype:
     """A dtype that JAX can produce under the current settings."""
+    is_name = isinstance(value, str) and len(value) > 2  # In NumPy's codes, "B" is not "b".
     try:
-        dtype = jax.numpy.dtype(value.lower() if isinstance(value, str) else value)
-    except TypeError as error:
-        raise TypeError(f"{name}={value!r} is not a dtype; pass one such as 'float32' or 'uint8'") from error
+        if value is None:  # which NumPy reads as float64
+            raise TypeError
+        dtype = jax.numpy.dtype(value.lower() if is_name else value)
+    except (TypeError, SyntaxError):
+        raise TypeError(f"{name}={value!r} is not a dtype; pass one such as 'float32' or 'uint8'") from None
     available = jax.dtypes.canonicalize_dtype(dtype)
     if available != dtype and value is not float and value is not int:
         raise ValueError(f"{name}={dtype} needs jax_enable_x64; enable it, or use {available}")
@@ -34,6 +38,8 @@ def as_dtype(name: str, value: Any) -> np.dtype:
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     """The entry of `choices` that `value` names: in any letter case, as an enum member, or as bytes."""
+    if type(value) is str and value in choices:
+        return value
     if isinstance(value, enum.Enum):
         value = value.value if isinstance(value.value, str) else value.name
     elif isinstance(value, bytes):
@@ -44,9 +50,18 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     raise ValueError(f"{name}={value!r} is unknown; use one of {', '.join(map(repr, choices))}")
 
 
+def named(name: str, value: Any, names: Mapping[str, str], constants: Mapping[int, str] = {}) -> str:
+    """What `value` stands for, as a `choice` among the keys of `names` or as a library's numeric constant."""
+    if type(value) is not str:
+        require_static(name, value)
+        if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) in constants:
+            return constants[int(value)]
+    return names[choice(name, value, names)]
+
+
 def flag(name: str, value: Any) -> bool:
     require_static(name, value)
-    if np.ndim(value) != 0 or value not in (False, True):
+    if isinstance(value, list | tuple) or np.ndim(value) != 0 or value not in (False, True):
         raise TypeError(f"{name}={value!r} must be True or False")
     return bool(value)
 
@@ -91,14 +106,33 @@ def lengths(name: str, value: Any) -> tuple[Length, ...]:
     return result
 
 
-def scale_factors(name: str, value: Any) -> tuple[float, ...]:
+def reals(name: str, value: Any, *, finite: bool = True) -> tuple[float, ...]:
     listed = entries(name, value)
     try:
-        if any(isinstance(entry, str | bool) for entry in listed):
+        if any(isinstance(entry, str | bytes | bool) for entry in listed):
             raise TypeError
         result = tuple(map(float, listed))
     except TypeError:
         raise TypeError(f"{name}={value!r} must be a number or a flat sequence of numbers") from None
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float; pass a smaller number") from None
+    if finite and not all(map(math.isfinite, result)):
+        raise ValueError(f"{name}={value!r} must be finite")
+    return result
+
+
+def real(name: str, value: Any, *, finite: bool = True) -> float:
+    return counted(name, reals(name, value, finite=finite), 1, "one number")[0]
+
+
+def counted(name: str, values: tuple[Any, ...], count: int, expected: str) -> tuple[Any, ...]:
+    if len(values) != count:
+        raise ValueError(f"{name}={values} has {len(values)} entries; give {expected}")
+    return values
+
+
+def scale_factors(name: str, value: Any) -> tuple[float, ...]:
+    result = reals(name, value, finite=False)
     if not all(0 < factor < math.inf for factor in result):
         raise ValueError(f"{name}={value!r} is invalid; each factor must be positive and finite")
     return result

@@ -8,6 +8,9 @@ import numpy as np
 
 from layouts.jax_compat import Tracer
 
+# By name, since the modules of both classes import this one.
+_REMEDIES = {"Blocked": "pass layouts.unpack of it", "QTensor": "pass its values, or jaxops.dequantize of it"}
+
 
 def as_array(name: str, value: Any, *, allows_palette: bool = False) -> jax.Array | np.ndarray:
     """`value` as an array whose dtype JAX would keep. Host data stays on the host."""
@@ -57,6 +60,8 @@ def _read(name: str, value: Any) -> np.ndarray:
     if value is None or isinstance(value, str | os.PathLike):
         remedy = "" if value is None else "; if that is a file, read it first"
         raise TypeError(f"{name} must be an array of numbers, got {value!r}{remedy}")
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries, whose hidden values would count; pass {name}.filled(0)")
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -74,7 +79,8 @@ def _read(name: str, value: Any) -> np.ndarray:
             "as tensor.detach().cpu().float() does in torch"
         ) from error
     if array.dtype != bool and not jax.numpy.issubdtype(array.dtype, np.number):
-        raise TypeError(
-            f"{name} must be an array of numbers, got {type(value).__name__} with dtype {array.dtype}"
-        )
+        kind = type(value).__name__
+        remedy = _REMEDIES.get(kind, "pass one array of floats, integers or booleans")
+        got = f"dtype {array.dtype}" if isinstance(value, np.ndarray) else kind
+        raise TypeError(f"{name} must be an array of numbers, got {got}; {remedy}")
     return array

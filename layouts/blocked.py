@@ -36,6 +36,8 @@ class Blocked:
         except TypeError:
             raise TypeError(f"shape={shape!r} must be a sequence of integers, in (b, f, ...) order") from None
         require_rank("shape is", shape)
+        if any(isinstance(length, int) and length < 0 for length in shape):
+            raise ValueError(f"shape={shape} has a negative length; give the logical length of every axis")
         layout = as_layout("layout", layout, rank=len(shape))
         source = as_layout("source", source or logical_order(len(shape)), plain=True, rank=len(shape))
         if not isinstance(data, jax.ShapeDtypeStruct):
@@ -89,11 +91,8 @@ class Blocked:
 
     # Only the lengths of blocked axes are static, so that shard_map can split the others.
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
-        return (self.data,), (
-            self.layout,
-            tuple([self.shape[axis] for axis in self.layout.blocks]),
-            self.source,
-        )
+        blocked_lengths = tuple([self.shape[axis] for axis in self.layout.blocks])
+        return (self.data,), (self.layout, blocked_lengths, self.source)
 
     def tree_flatten_with_keys(self) -> tuple[tuple[Any], Any]:
         return ((jax.tree_util.GetAttrKey("data"), self.data),), self.tree_flatten()[1]

@@ -90,6 +90,7 @@ class Layout(str):
 
     def physical_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         """The shape of the data for a logical `shape`, with blocked axes rounded up to whole blocks."""
+        self._require_rank("shape", shape)
         sizes = [self.blocks.get(axis, 1) for axis in range(self.rank)]
         return tuple(
             lanes or (shape[axis] + sizes[axis] - 1) // sizes[axis] for axis, lanes in self.physical_axes
@@ -97,6 +98,7 @@ class Layout(str):
 
     def position(self, index: Sequence[Any]) -> tuple[Any, ...]:
         """The physical index of the element at a logical one. Entries may be arrays."""
+        self._require_rank("index", index)
         return tuple(
             index[axis] % lanes if lanes else index[axis] // self.blocks.get(axis, 1)
             for axis, lanes in self.physical_axes
@@ -105,6 +107,11 @@ class Layout(str):
     def ragged_axes(self, shape: Sequence[Any]) -> list[int]:
         """The axes of a logical `shape` whose last block has spare lanes."""
         return [axis for axis, size in self.blocks.items() if shape[axis] % size != 0]
+
+    def _require_rank(self, name: str, entries: Sequence[Any]) -> None:
+        if len(entries) != self.rank:
+            axes = ", ".join(self.letters)
+            raise ValueError(f"{name}={entries} does not suit {self}; give one entry for each of ({axes})")
 
 
 LAYOUTS: tuple[Layout, ...] = tuple(str.__new__(Layout, name) for name in _ORDERS)

@@ -16,20 +16,26 @@ from fusion_rules.rules.choose_layout import has_integer_layers
 from fusion_rules.rules.dequantization import affine_before, as_dequantization
 from fusion_rules.sources import mention
 from jaxops.casting import saturating_cast
+from jaxops.elementwise.op import survives_requantizing
 from jaxops.quantization.params import QParams
 
 _MAX_LOOKBACK = 24
 # Above this, in steps, a bias and a product that cancel would lose a visible part of a step to rounding.
 _MAX_BIAS = 2**13
+_MAX_GAIN = 1e30  # well within float32
 
 
-def _per_tensor_bytes(node: Node) -> tuple[np.float32, np.float32] | None:
-    """The scale and zero point, if `node` quantizes plain real data to 8 bits with one constant pair."""
+def _per_tensor_bytes(node: Node) -> QParams | None:
+    """The parameters, if `node` quantizes plain real data to 8 bits with one constant pair."""
     op: Any = recognition.jaxops_op(node)
     params = op.output_params
     if op.input_params[0] or op.layout or not isinstance(params, QParams) or params.axis is not None:
         return None
-    return (np.float32(params.scale), np.float32(params.zero_point)) if op.dtype.itemsize == 1 else None
+    return params if op.dtype.itemsize == 1 else None
+
+
+def _constants(params: QParams) -> tuple[np.float32, np.float32]:
+    return np.float32(params.scale), np.float32(params.zero_point)
 
 
 @pattern("jaxops.quantize")
@@ -37,8 +43,8 @@ def _round_trip(node: Node) -> Iterator[Match]:
     params, found = _per_tensor_bytes(node), as_dequantization(node.inputs[0])
     if not params or not found or found.is_fake or found.integer_dtype != node.output.dtype:
         return
-    is_same = all(np.all(a == b) for a, b in zip(found.constants, params, strict=True))
-    if is_same and abs(params[1]) < 2**16 and 1e-30 < params[0] < 1e30:
+    is_same = all(np.all(a == b) for a, b in zip(found.constants, _constants(params), strict=True))
+    if is_same and survives_requantizing(params):
         yield Match([*found.nodes, node], {"integers": found.source})
 
 
@@ -80,22 +86,24 @@ def _requantization(node: Node) -> Iterator[Match]:
         return
     if not _follows_a_kernel(value):
         return
-    gain: Any = 1 / np.float64(params[0])
-    bias: Any = np.float64(params[1])
+    scale, zero_point = _constants(params)
+    gain: Any = 1 / np.float64(scale)
+    bias: Any = np.float64(zero_point)
     while value.only_user and (clamp := value.producer):
         if not (data := _without_clamp(clamp, gain, bias, node.output.dtype)):
             break
         value, nodes = data, [clamp, *nodes]
-    while value.only_user and (found := affine_before(value)) and found[1].constant is not None:
-        constant = found[1].constant.astype(np.float64)
-        with np.errstate(all="ignore"):
-            folded = (gain * constant, bias) if found[1].scales else (gain, bias - gain * constant)
-        if not (np.all(abs(folded[0]) < 1e30) and np.all(abs(folded[1]) < _MAX_BIAS)):
+    while value.only_user and (step := value.producer) and (found := affine_before(value)):
+        data, affine = found
+        if affine.constant is None:
             break
-        assert value.producer is not None
-        nodes.insert(0, value.producer)
-        value, (gain, bias) = found[0], folded
-    if np.all(abs(gain) < 1e30):
+        constant = affine.constant.astype(np.float64)
+        with np.errstate(all="ignore"):
+            new_gain, new_bias = (gain * constant, bias) if affine.scales else (gain, bias - gain * constant)
+        if not (np.all(abs(new_gain) < _MAX_GAIN) and np.all(abs(new_bias) < _MAX_BIAS)):
+            break
+        value, nodes, gain, bias = data, [step, *nodes], new_gain, new_bias
+    if np.all(abs(gain) < _MAX_GAIN):
         yield Match(nodes, {"node": node, "x": value, "gain": np.float32(gain), "bias": np.float32(bias)})
 
 

@@ -61,8 +61,8 @@ def jax_resize(image: Any, shape: Sequence[Length], method: Any, antialias: bool
 def _plan(before: Shape, dtype: np.dtype, shape: Any, method: Any, antialias: Any) -> Resampling:
     x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
     after = arguments.lengths("shape", shape)
-    planning.counted("shape", after, len(before), f"one for each axis of the image's shape {before}")
-    method = planning.named("method", method, _METHODS, {})
+    arguments.counted("shape", after, len(before), f"one for each axis of the image's shape {before}")
+    method = arguments.named("method", method, _METHODS)
     antialias = arguments.flag("antialias", antialias)
     if method == "cubic-pytorch" and antialias:
         method = "cubic"

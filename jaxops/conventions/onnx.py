@@ -19,6 +19,7 @@ from jaxops.conventions.planning import Shape
 from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
+from jaxops.resizing.limits import require_short
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling
 from jaxops.resizing.taps import Sampling, TableArray, TapTable
@@ -89,7 +90,7 @@ def onnx_resize(
     return apply_resampling(x, resampling)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _resize_and_extrapolate(
     x: jax.Array, resampling: Resampling, overhanging: tuple[Pass, ...], fill: float
 ) -> jax.Array:
@@ -123,10 +124,10 @@ def _plan(
     transform = arguments.choice("coordinate_transformation_mode", transform, _TRANSFORMS)
     policy = arguments.choice("keep_aspect_ratio_policy", policy, _POLICIES)
     nearest_mode = arguments.choice("nearest_mode", nearest_mode, tables.NEAREST_RULES)
-    cubic = filters.cubic(float(tables.single(planning.real("cubic_coeff_a", cubic_coeff_a))))
+    cubic = filters.cubic(planning.cubic_coefficient("cubic_coeff_a", cubic_coeff_a))
     antialias = arguments.flag("antialias", antialias)
     exclude_outside = arguments.flag("exclude_outside", exclude_outside)
-    fill = planning.real("extrapolation_value", extrapolation_value, finite=False)
+    fill = arguments.real("extrapolation_value", extrapolation_value, finite=False)
     if antialias and mode == "nearest":
         raise ValueError("antialias=1 needs a filter, but mode='nearest'; use mode 'linear' or 'cubic'")
 
@@ -136,18 +137,15 @@ def _plan(
         targets = _keeping_aspect_ratio(shape, targets, policy)
     crops = _crops(shape, targets, _unless_empty("roi", roi)) if transform == _CROP else {}
 
-    build, *options = (
-        (onnx_nearest, nearest_mode)
-        if mode == "nearest"
-        else (onnx_filtered, cubic if mode == "cubic" else filters.TRIANGLE, antialias)
-    )
+    def sampling(axis: int, length: Length, scale: float | None) -> Sampling:
+        geometry = scale, crops.get(axis, transform)
+        if mode == "nearest":
+            return Sampling(onnx_nearest, shape[axis], length, (*geometry, nearest_mode, exclude_outside))
+        filter = cubic if mode == "cubic" else filters.TRIANGLE
+        return Sampling(onnx_filtered, shape[axis], length, (*geometry, filter, antialias, exclude_outside))
+
     passes = [
-        Pass(
-            axis,
-            Sampling(
-                build, shape[axis], length, (scale, crops.get(axis, transform), *options, exclude_outside)
-            ),
-        )
+        Pass(axis, sampling(axis, length, scale))
         for axis, (length, scale) in sorted(targets.items())
         if length != shape[axis] or scale not in (None, 1) or axis in crops
     ]
@@ -174,7 +172,7 @@ def _crops(shape: Shape, targets: dict[int, Any], roi: Any) -> dict[int, _Crop]:
     expected = f"a start for each of axes={tuple(targets)}, and then an end for each"
     if roi is None:
         raise ValueError(f"coordinate_transformation_mode={_CROP!r} needs roi; give {expected}")
-    values = planning.counted("roi", planning.reals("roi", roi), 2 * len(targets), expected)
+    values = arguments.counted("roi", arguments.reals("roi", roi), 2 * len(targets), expected)
     dtype = roi.dtype if getattr(roi, "dtype", None) in (np.float16, np.float64) else np.float32
     crops = {}
     with np.errstate(over="ignore", invalid="ignore"):
@@ -184,7 +182,7 @@ def _crops(shape: Shape, targets: dict[int, Any], roi: Any) -> dict[int, _Crop]:
             if (start, end, length) == (0, 1, shape[axis]):
                 continue
             planning.require_known(_CROP, shape[axis], length)
-            planning.require_short("the size", length)
+            require_short("the size", length)
             last = shape[axis] - 1
             middle = (end - start) * last / 2 if length == 1 else 0
             crops[axis] = _Crop(float(start * last) + float(middle), float(end - start))
@@ -197,7 +195,11 @@ def _crops(shape: Shape, targets: dict[int, Any], roi: Any) -> dict[int, _Crop]:
 
 def _is_outside(sampling: Sampling) -> np.ndarray:
     coordinates = _coordinates(sampling.input_length, sampling.output_length, *sampling.options[:2])
-    return (coordinates < 0) | (coordinates > sampling.input_length - 1)
+    return ~_is_inside(coordinates, sampling.input_length)
+
+
+def _is_inside(coordinates: np.ndarray, input_length: int) -> np.ndarray:
+    return (coordinates >= 0) & (coordinates <= input_length - 1)
 
 
 def _coordinates(input_length: Length, output_length: Length, scale: Any, transform: Any) -> TableArray:
@@ -250,5 +252,4 @@ def _without_fill(table: TapTable, coordinates: TableArray, transform: Any) -> T
     """Outputs outside a crop would all read an edge, and make every row of the transposed table as long."""
     if not isinstance(transform, _Crop):
         return table
-    is_inside = (coordinates >= 0) & (coordinates <= table.input_length - 1)
-    return replace(table, weights=table.weights * is_inside[:, None])
+    return replace(table, weights=table.weights * _is_inside(coordinates, table.input_length)[:, None])

@@ -17,6 +17,7 @@ from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
 from jaxops.remembering import remembered
 from jaxops.resizing import filters
+from jaxops.resizing.limits import require_short
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TapTable
@@ -77,7 +78,7 @@ def _plan(
 ) -> tuple[Resampling, Resampling | None]:
     """The resize, and any other that gives the outputs whose cells overhang the input."""
     axes = planning.image_axes("src", shape, any_channels=True)
-    mode = planning.named("interpolation", interpolation, _NAMES, _CONSTANTS)
+    mode = arguments.named("interpolation", interpolation, _NAMES, _CONSTANTS)
     before, channels = tuple(shape[axis] for axis in axes), shape[-1] if len(shape) > 2 else 1
     planning.require_known("opencv_resize", *before, channels)
     after, steps = _targets(before, dsize, fx, fy)
@@ -117,13 +118,13 @@ def _plan(
 
 def _targets(before: Shape, dsize: Any, fx: Any, fy: Any) -> tuple[Shape, tuple[float, ...]]:
     """The new height and width, and the distance between outputs along each."""
-    factors = planning.real("fy", fy), planning.real("fx", fx)
+    factors = arguments.real("fy", fy), arguments.real("fx", fx)
     dsize = () if dsize is None else arguments.lengths("dsize", dsize)
     planning.require_known("opencv_resize", *dsize)
     planning.positive("src", before)
-    if dsize and all(planning.counted("dsize", dsize, 2, "(width, height)")):
+    if dsize and all(arguments.counted("dsize", dsize, 2, "(width, height)")):
         after = dsize[::-1]
-        planning.require_short("dsize", max(after))
+        require_short("dsize", max(after))
         return after, tuple(1 / (new / old) for old, new in zip(before, after, strict=True))
     if min(factors) <= 0:
         raise ValueError(

@@ -14,6 +14,7 @@ from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
 from jaxops.remembering import remembered
 from jaxops.resizing import filters, operands
+from jaxops.resizing.limits import require_short
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TableArray, TapTable, array_module
 
@@ -97,12 +98,12 @@ def plan_interpolate(
     )
     nearest_mode = arguments.choice("nearest_mode", nearest_mode, _NEAREST_MODES)
     antialias = arguments.flag("antialias", antialias)
-    cube_coeff = float(single(planning.real("cube_coeff", cube_coeff)))
+    cube_coeff = planning.cubic_coefficient("cube_coeff", cube_coeff)
     begins, ends = checked_pads("pads_begin", pads_begin, shape), checked_pads("pads_end", pads_end, shape)
     padded = tuple(length + begin + end for length, begin, end in zip(shape, begins, ends, strict=True))
     for length, with_pads in zip(shape, padded, strict=True):
         if isinstance(with_pads, int) and with_pads != length:
-            planning.require_short("padding", with_pads)
+            require_short("padding", with_pads)
     targets = planning.targets(padded, sizes, scales, axes, _scaled_length)
 
     def sampling(axis: int, build: Callable[..., TapTable], *options: Hashable) -> Sampling:
@@ -142,7 +143,7 @@ def checked_pads(name: str, value: Any, shape: Shape) -> tuple[int, ...]:
     planning.require_known(name, *pads)
     if not any(pads):
         return (0,) * len(shape)
-    return planning.counted(name, pads, len(shape), f"one for each axis of shape {shape}, or none")
+    return arguments.counted(name, pads, len(shape), f"one for each axis of shape {shape}, or none")
 
 
 def _scaled_length(length: int, scale: float) -> Any:

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxops import arguments
 from jaxops.arguments import Length
-from jaxops.conventions import planning
 from jaxops.conventions.openvino import checked_pads, plan_interpolate
 from jaxops.conventions.planning import Shape
 from jaxops.remembering import remembered
@@ -89,11 +88,11 @@ def _converted(
     conversion: Any,
 ) -> dict[str, Any]:
     rank = len(shape)
-    conversion = planning.named("conversion", conversion, {name: name for name in _MODES}, {2020: "2020"})
+    conversion = arguments.named("conversion", conversion, {name: name for name in _MODES}, {2020: "2020"})
     mode = arguments.choice("mode", mode, _MODES[conversion])
     antialias = arguments.flag("antialias", antialias)
     axes = arguments.distinct_axes("axes", axes, rank)
-    sizes = planning.counted(
+    sizes = arguments.counted(
         "sizes", arguments.lengths("sizes", sizes), len(axes), f"one for each of {axes=}"
     )
     pads_begin = _expanded_pads("pads_begin", pads_begin, shape, axes)

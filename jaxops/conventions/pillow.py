@@ -141,10 +141,10 @@ def _plan(
 ) -> tuple[Resampling, bool]:
     """The resize, and whether to weight colour by alpha around it."""
     rows, columns = planning.image_axes("image", shape)
-    size = planning.counted("size", arguments.lengths("size", size), 2, "(width, height)")
+    size = arguments.counted("size", arguments.lengths("size", size), 2, "(width, height)")
     width, height = planning.positive("size", size)
     planning.require_known("pillow_resize", shape[rows], shape[columns], width, height)
-    name = planning.named("resample", "bicubic" if resample is None else resample, _NAMES, _CONSTANTS)
+    name = arguments.named("resample", "bicubic" if resample is None else resample, _NAMES, _CONSTANTS)
     across, down = _spans(box, shape[columns], shape[rows])
     axes = [(columns, width, across), (rows, height, down)]
     rows_lost, columns_lost = shape[rows] - height, shape[columns] - width
@@ -189,7 +189,7 @@ def _ends_in_alpha(shape: Shape, dtype: np.dtype, mode: str | None, alpha: Any) 
 def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:
     if box is None:
         return (0.0, float(width)), (0.0, float(height))
-    box = planning.counted("box", planning.reals("box", box), 4, "(left, upper, right, lower)")
+    box = arguments.counted("box", arguments.reals("box", box), 4, "(left, upper, right, lower)")
     with np.errstate(over="ignore"):
         left, upper, right, lower = np.array(box, np.float32)
     if not (0 <= left <= right <= width and 0 <= upper <= lower <= height):

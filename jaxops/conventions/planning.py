@@ -1,9 +1,6 @@
 """What the conventions share on the way from a call's arguments to its `Resampling`."""
 
-import math
-import numbers
-from collections.abc import Callable, Iterable, Mapping
-from decimal import Decimal
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,7 +9,7 @@ import numpy as np
 from jaxops import arguments
 from jaxops.arguments import Length
 from jaxops.resizing.dtypes import checked_accumulator
-from jaxops.resizing.limits import MAX_LENGTH
+from jaxops.resizing.limits import require_short
 from jaxops.resizing.resampling import Pass, Resampling
 
 Shape = tuple[Length, ...]
@@ -25,35 +22,12 @@ def resampling(passes: Iterable[Pass], input_dtype: np.dtype, dtype: np.dtype, *
     return Resampling(tuple(passes), checked_accumulator(input_dtype, dtype, copies=copies), dtype)
 
 
-def named(name: str, value: Any, names: Mapping[str, str], constants: Mapping[int, str]) -> str:
-    """What `value` stands for: it is a key of `names` in any letter case, or a library's numeric constant."""
-    arguments.require_static(name, value)
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) in constants:
-        return constants[int(value)]
-    return names[arguments.choice(name, value, names)]
-
-
-def reals(name: str, value: Any, *, finite: bool = True) -> tuple[float, ...]:
-    listed = arguments.entries(name, value)
-    try:
-        if any(isinstance(entry, str | bytes | bool) for entry in listed):
-            raise TypeError
-        result = tuple(map(float, listed))
-    except TypeError:
-        raise TypeError(f"{name}={value!r} must be numeric, with no nesting") from None
-    if finite and not all(map(math.isfinite, result)):
-        raise ValueError(f"{name}={value!r} must be finite")
-    return result
-
-
-def real(name: str, value: Any, *, finite: bool = True) -> float:
-    return counted(name, reals(name, value, finite=finite), 1, "one number")[0]
-
-
-def counted(name: str, values: tuple[Any, ...], count: int, expected: str) -> tuple[Any, ...]:
-    if len(values) != count:
-        raise ValueError(f"{name}={values} has {len(values)} entries; give {expected}")
-    return values
+def cubic_coefficient(name: str, value: Any) -> float:
+    """As the float32 that ONNX and OpenVINO store."""
+    coefficient = arguments.real(name, value)
+    if abs(coefficient) > float(np.finfo(np.float32).max):
+        raise ValueError(f"{name}={value!r} does not fit in float32; the usual values are -0.75 and -0.5")
+    return float(np.float32(coefficient))
 
 
 def positive(name: str, lengths: Shape) -> Shape:
@@ -85,9 +59,9 @@ def targets(
     axes = arguments.distinct_axes("axes", range(len(shape)) if axes is None else axes, len(shape))
     expected = f"one for each of {axes=}, or name the resized axes in axes"
     if sizes is not None:
-        sizes = counted("sizes", arguments.lengths("sizes", sizes), len(axes), expected)
+        sizes = arguments.counted("sizes", arguments.lengths("sizes", sizes), len(axes), expected)
         return {axis: (size, None) for axis, size in zip(axes, sizes, strict=True)}
-    scales = counted("scales", arguments.scale_factors("scales", scales), len(axes), expected)
+    scales = arguments.counted("scales", arguments.scale_factors("scales", scales), len(axes), expected)
     with np.errstate(over="ignore"):
         scales = np.array(scales, np.float32).tolist()
     return {
@@ -101,14 +75,6 @@ def require_known(feature: str, *lengths: Length) -> None:
         raise ValueError(
             f"{feature} needs fixed lengths on the resized axes, got {lengths}; "
             "keep only batch axes symbolic, or use jaxops.resize"
-        )
-
-
-def require_short(cause: str, length: float) -> None:
-    if not length <= MAX_LENGTH:
-        raise ValueError(
-            f"{cause} gives length {Decimal(length):.10g}, past the limit of {MAX_LENGTH:,} "
-            "for a resized axis; ask for less, or resize the data in pieces"
         )
 
 

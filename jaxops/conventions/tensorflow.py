@@ -15,6 +15,7 @@ from jaxops.conventions.tables import single
 from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
+from jaxops.resizing.limits import require_short
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling
 from jaxops.resizing.taps import Sampling, TableArray, TapTable
@@ -95,7 +96,7 @@ def tf_v1_resize(
 
 @remembered
 def _plan(shape: Shape, dtype: np.dtype, size: Any, method: Any, antialias: Any, preserve: Any) -> Resampling:
-    method = planning.named("method", method, _METHODS, {})
+    method = arguments.named("method", method, _METHODS)
     antialias = arguments.flag("antialias", antialias)
     if method in _FILTERS and (antialias or method not in _V1_METHODS):
         return _resampling(shape, dtype, size, preserve, method, tf_filtered, (_FILTERS[method], antialias))
@@ -106,7 +107,7 @@ def _plan(shape: Shape, dtype: np.dtype, size: Any, method: Any, antialias: Any,
 def _plan_v1(
     shape: Shape, dtype: np.dtype, size: Any, method: Any, align_corners: Any, half_pixel: Any, preserve: Any
 ) -> Resampling:
-    method = planning.named("method", method, _V1_METHODS, _V1_CONSTANTS)
+    method = arguments.named("method", method, _V1_METHODS, _V1_CONSTANTS)
     align_corners = arguments.flag("align_corners", align_corners)
     half_pixel = arguments.flag("half_pixel_centers", half_pixel)
     if half_pixel and (align_corners or method == "area"):
@@ -127,11 +128,11 @@ def _resampling(
 ) -> Resampling:
     if len(shape) < 3:
         raise ValueError(f"images has shape {shape}; pass (H, W, C) or (N, H, W, C), with C = 1 for grey")
-    size = planning.counted("size", arguments.lengths("size", size), 2, "(height, width)")
+    size = arguments.counted("size", arguments.lengths("size", size), 2, "(height, width)")
     if arguments.flag("preserve_aspect_ratio", preserve_aspect_ratio):
         planning.require_known("preserve_aspect_ratio", *shape[-3:-1], *size)
         lengths = np.array(planning.positive("images", shape[-3:-1]), np.float32)
-        planning.require_short("size", max(size))
+        require_short("size", max(size))
         size = tuple(map(round, (np.array(size, np.float32) / lengths).min() * lengths))
     passes = [
         Pass(axis, Sampling(build, shape[axis], length, options))

@@ -75,7 +75,7 @@ def _plan(
     recompute: Any,
     antialias: Any,
 ) -> Resampling:
-    mode = planning.named("mode", mode, _NAMES, {})
+    mode = arguments.named("mode", mode, _NAMES)
     antialias = arguments.flag("antialias", antialias)
     align_corners = _checked_options(shape, mode, align_corners, antialias)
     recompute = recompute is not None and arguments.flag("recompute_scale_factor", recompute)
@@ -132,7 +132,7 @@ def _targets(spatial: Shape, size: Any, scale_factor: Any, recompute: bool) -> t
     def per_axis(name: str, given: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
         if not isinstance(given, list | tuple) and np.ndim(given) == 0:
             return values * len(spatial)
-        return planning.counted(name, values, len(spatial), f"one for each of the spatial lengths {spatial}")
+        return arguments.counted(name, values, len(spatial), f"one for each of the spatial lengths {spatial}")
 
     if (size is None) == (scale_factor is None):
         raise ValueError(f"pass exactly one of size and scale_factor, got {size=} and {scale_factor=}")

@@ -128,13 +128,10 @@ class Activation(Function):
     def on_steps(self, *operands: jax.Array, params: QParams) -> jax.Array | None:
         if self.bounds is None or len(operands) > 1:
             return None
+        scale, zero_point = np.float32(params.scale), np.float32(params.zero_point)
         with np.errstate(over="ignore"):
-            steps = np.array(self.bounds, np.float32) / np.float32(params.scale) + np.float32(
-                params.zero_point
-            )
-        return jnp.clip(
-            operands[0], *np.rint(steps).clip(*integers.limits(params.dtype)).astype(params.dtype)
-        )
+            steps = np.rint(np.array(self.bounds, np.float32) / scale + zero_point)
+        return jnp.clip(operands[0], *steps.clip(*integers.limits(params.dtype)).astype(params.dtype))
 
 
 def activation(x: Any, kind: str, a: Any = None, b: Any = None, *, out: QParams | None = None) -> Any:
@@ -157,7 +154,7 @@ def activation(x: Any, kind: str, a: Any = None, b: Any = None, *, out: QParams 
     Returns:
       Data of the kind and dtype of `x`, or a `QTensor` if `out` is given.
     """
-    kind = _kind(kind)
+    kind = arguments.named("kind", kind, _NAMES)
     defaults, parameters = KINDS[kind].defaults, []
     for index, (name, value) in enumerate((("a", a), ("b", b))):
         if index >= len(defaults):
@@ -181,18 +178,15 @@ def activation(x: Any, kind: str, a: Any = None, b: Any = None, *, out: QParams 
 
 def is_relu(kind: str, a: Any = None, b: Any = None) -> bool:
     """Whether these arguments of `activation` name plain ReLU."""
-    return _kind(kind) == "relu"
+    return arguments.named("kind", kind, _NAMES) == "relu"
 
 
 def is_relu6(kind: str, a: Any = None, b: Any = None) -> bool:
     """Whether these arguments of `activation` clamp to [0, 6], however that is spelled."""
-    return Activation(_kind(kind), _number("a", a), _number("b", b)).bounds == (0, 6)
-
-
-def _kind(value: Any) -> str:
-    return _NAMES[
-        value if isinstance(value, str) and value in _NAMES else arguments.choice("kind", value, _NAMES)
-    ]
+    return Activation(arguments.named("kind", kind, _NAMES), _number("a", a), _number("b", b)).bounds == (
+        0,
+        6,
+    )
 
 
 def _number(name: str, value: Any) -> float | None:
@@ -202,6 +196,7 @@ def _number(name: str, value: Any) -> float | None:
             return None
         if value.ndim or not (is_float(value.dtype) or is_integer(value.dtype)):
             return None
-    if math.isnan(number := float(value)):
+    number = value if type(value) is float else arguments.real(name, value, finite=False)
+    if math.isnan(number):
         raise ValueError(f"{name} is NaN; pass a number")
     return number

@@ -14,10 +14,9 @@ from jaxops.elementwise.op import Function, Op, Quantization, Traced, takes_oper
 from jaxops.elementwise.operands import PythonInt, as_operand, checked_dtype
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.quantization.params import QParams, require_params
-from jaxops.quantization.tensor import QTensor
+from jaxops.quantization.tensor import QTensor, is_concrete, stored_values
 from layouts import Blocked, Layout, jax_compat
 from layouts.definition import real_lanes, to_physical
-from layouts.jax_compat import Tracer
 from layouts.layout import logical_order
 from layouts.primitive import apply_reorder
 
@@ -31,16 +30,9 @@ def apply(function: Function, *values: Any, dtype: Any = None, out: QParams | No
         require_params("out", out)
         if dtype is not None and dtype != out.dtype:
             raise TypeError(f"dtype={dtype} contradicts out={out}; leave dtype out")
-    if (out is None or out.is_static) and all(map(_is_concrete, operands)):
+    if (out is None or out.is_static) and all(map(is_concrete, operands)):
         return _jitted(function, dtype, out)(*operands)
     return _bind(function, dtype, out, *operands)
-
-
-def _is_concrete(operand: Any) -> bool:
-    if isinstance(operand, QTensor):
-        # Inside jit, parameters that are leaves could no longer be compared.
-        return operand.params.is_static and _is_concrete(operand.values)
-    return not isinstance(operand.data if isinstance(operand, Blocked) else operand, Tracer)
 
 
 @jax_compat.cached(1024)
@@ -56,7 +48,7 @@ def _jitted(function: Function, dtype: np.dtype | None, out: QParams | None) -> 
 
 def _bind(function: Function, dtype: np.dtype | None, out: QParams | None, *operands: Any) -> Any:
     names = function.operand_names
-    stored = [x.values if isinstance(x, QTensor) else x for x in operands]
+    stored = list(map(stored_values, operands))
     for name, operand, values in zip(names, operands, stored, strict=False):
         if isinstance(values, Blocked):
             values.check(name)
@@ -80,7 +72,7 @@ def _bind(function: Function, dtype: np.dtype | None, out: QParams | None, *oper
         arrays.append(mask)
 
     op = Op(
-        function,
+        function.giving(result),
         result.dtype if isinstance(result, QParams) else result,
         tuple(described[:-1]),
         described[-1],

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -55,7 +55,7 @@ class Arithmetic(Function):
         options = [
             self.overflow == "wrap" and "wrap",
             self.scale != 1 and f"scale={self.scale}",
-            self.rounding,
+            self.rounding != "nearest_even" and self.rounding,
         ]
         return " ".join([self.name, *(option for option in options if option)])
 
@@ -82,11 +82,18 @@ class Arithmetic(Function):
             raise ValueError(
                 f"rounding={self.rounding!r} is for integer results, but this one is {dtype}; leave it out"
             )
-        if self.rounding and out is not None:
+        if self.rounding not in (None, "nearest_even") and out is not None:
             raise ValueError(
                 f"rounding={self.rounding!r} was given, but quantized results always use 'nearest_even'"
             )
         return dtype if out is None else out
+
+    def giving(self, result: np.dtype | QParams) -> "Arithmetic":
+        if self.name != "multiply":
+            return self
+        if isinstance(result, QParams) or is_float(result):
+            return replace(self, rounding=None)  # Quantizing rounds to steps, not to whole real values.
+        return self if self.rounding or self.scale == 1 else replace(self, rounding="nearest_even")
 
     def _require_one_dtype(
         self, a: OperandType, b: OperandType, operands: Any, dtype: np.dtype | None, out: QParams | None
@@ -131,7 +138,8 @@ class Arithmetic(Function):
                 a.astype(dtype), b.astype(dtype), floors=self.rounding != "trunc", wraps=wraps
             )
         if self.scale != 1:
-            return scaled_product(a, b, Fraction(self.scale), self.rounding or "nearest_even", dtype, wraps)
+            assert self.rounding
+            return scaled_product(a, b, Fraction(self.scale), self.rounding, dtype, wraps)
         return integers.evaluate(_FORMULAS[self.name], operands, dtype, wraps)
 
     def on_steps(self, *operands: jax.Array, params: QParams) -> jax.Array | None:
@@ -209,8 +217,6 @@ def multiply(
     """
     if rounding is not None:
         rounding = arguments.choice("rounding", rounding, _ROUNDINGS)
-    if out is not None or isinstance(a, QTensor) or isinstance(b, QTensor):
-        rounding = None if rounding == "nearest_even" else rounding
     return apply(
         Arithmetic("multiply", _overflow(overflow), _scale(scale), rounding), a, b, dtype=dtype, out=out
     )

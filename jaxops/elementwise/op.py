@@ -34,6 +34,10 @@ class Function(ABC):
     def result(self, *operands: Any, dtype: np.dtype | None, out: QParams | None) -> np.dtype | QParams:
         """The type of the result, given what the caller asked for. Raises if the operands do not suit."""
 
+    def giving(self, result: np.dtype | QParams) -> Function:
+        """This function with the defaults settled that depend on the type of its result."""
+        return self
+
     @abstractmethod
     def on_reals(self, *operands: jax.Array) -> jax.Array:
         """The definition, for float32 or float64 operands."""
@@ -136,7 +140,7 @@ class Op(ElementwiseOp):
 
         params = self.output_params
         shares_params = all(each == params for each in self.input_params) and not takes_operands(params)
-        if isinstance(params, QParams) and shares_params and _survives_requantizing(params):
+        if isinstance(params, QParams) and shares_params and survives_requantizing(params):
             shortcut = self.function.on_steps(*inputs, params=params)
             if shortcut is not None:
                 return shortcut
@@ -168,7 +172,7 @@ class Op(ElementwiseOp):
         return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
 
 
-def _survives_requantizing(params: QParams) -> bool:
+def survives_requantizing(params: QParams) -> bool:
     """Whether float32 is sure to bring each integer back from its real value."""
     return abs(params.zero_point) < 2**16 and 1e-30 < params.scale < 1e30
 

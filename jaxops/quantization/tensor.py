@@ -11,6 +11,7 @@ import numpy as np
 from jaxops import arguments
 from jaxops.quantization.params import QParams, require_params
 from layouts import Blocked
+from layouts.jax_compat import Tracer
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -86,9 +87,8 @@ class QTensor:
 
     def tree_flatten_with_keys(self) -> tuple[Any, bool]:
         children, from_start = self.tree_flatten()
-        return tuple(
-            zip(map(jax.tree_util.GetAttrKey, ("values", "params")), children, strict=True)
-        ), from_start
+        keys = map(jax.tree_util.GetAttrKey, ("values", "params"))
+        return tuple(zip(keys, children, strict=True)), from_start
 
     @classmethod
     def tree_unflatten(cls, from_start: bool, children: Any) -> QTensor:
@@ -99,3 +99,16 @@ class QTensor:
         tensor = object.__new__(cls)
         vars(tensor).update(values=values, params=params, _from_start=from_start)
         return tensor
+
+
+def stored_values(x: Any) -> Any:
+    """The integers of a `QTensor`. Other data stands for itself."""
+    return x.values if isinstance(x, QTensor) else x
+
+
+def is_concrete(x: Any) -> bool:
+    """Whether an op on this array, `Blocked` or `QTensor` is eager, and may run under a jit of its own."""
+    if isinstance(x, QTensor):
+        # Inside jit, parameters that are leaves could no longer be compared.
+        return x.params.is_static and is_concrete(x.values)
+    return not isinstance(x.data if isinstance(x, Blocked) else x, Tracer)

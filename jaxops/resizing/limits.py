@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING
 
 from jaxops.arguments import Length
@@ -55,3 +56,12 @@ def _check_result(cause: str, shape: Sequence[Length]) -> None:
 def _known(lengths: Sequence[Length]) -> int:
     """The product of those that are not symbolic."""
     return math.prod(length for length in lengths if isinstance(length, int))
+
+
+def require_short(cause: str, length: float) -> None:
+    """For a length that could overflow some arithmetic before it reaches `check_passes`."""
+    if not length <= MAX_LENGTH:
+        raise ValueError(
+            f"{cause} gives length {Decimal(length):.10g}, past the limit of {MAX_LENGTH:,} "
+            "for a resized axis; ask for less, or resize the data in pieces"
+        )

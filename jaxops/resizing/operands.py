@@ -14,12 +14,11 @@ from jaxops.backends import current_backend
 from jaxops.casting import is_float
 from jaxops.fusion.fused_resize import fused_resize
 from jaxops.quantization.conversions import dequantize, quantize
-from jaxops.quantization.tensor import QTensor
+from jaxops.quantization.tensor import QTensor, is_concrete, stored_values
 from jaxops.resizing.primitive import apply_resampling, resized_type
 from jaxops.resizing.resampling import Pass, Resampling
 from layouts import Blocked, jax_compat
 from layouts.definition import real_lanes
-from layouts.jax_compat import Tracer
 from layouts.layout import logical_order
 
 
@@ -35,22 +34,14 @@ def as_resizable(name: str, value: Any) -> Any:
 
 def spatial_axes(x: Any) -> tuple[int, ...] | None:
     """Those of data whose layout names them."""
-    return tuple(range(2, x.ndim)) if isinstance(_values(x), Blocked) else None
+    return tuple(range(2, x.ndim)) if isinstance(stored_values(x), Blocked) else None
 
 
 def resample(x: Any, resampling: Resampling) -> Any:
     """Runs `resampling` on `x`. The result is of the same kind."""
     if not isinstance(x, Blocked | QTensor):
         return apply_resampling(x, resampling)
-    values = _values(x)
-    is_traced = isinstance(values.data if isinstance(values, Blocked) else values, Tracer)
-    if is_traced or (isinstance(x, QTensor) and not x.params.is_static):
-        return _resample_container(x, resampling)
-    return _jitted(resampling)(x)
-
-
-def _values(x: Any) -> Any:
-    return x.values if isinstance(x, QTensor) else x
+    return _jitted(resampling)(x) if is_concrete(x) else _resample_container(x, resampling)
 
 
 @jax_compat.cached(1024)
@@ -112,18 +103,9 @@ def _resample_quantized(x: QTensor, resampling: Resampling) -> Any:
                 "resize other axes, or dequantize it first"
             )
     is_symmetric = params.is_static and not np.any(params.zero_point)
-    if is_symmetric or 0 in resampling.output_shape(x.shape) or all(map(_keeps_offsets, resampling.passes)):
+    if is_symmetric or 0 in resampling.output_shape(x.shape) or resampling.keeps_offsets():
         return QTensor.unchecked(resample(x.values, resampling), params)
     # A sample outside the data is a real zero, which the integer 0 does not stand for.
     passes = tuple(replace(each, rounding=None) for each in resampling.passes)
     real = replace(resampling, passes=passes, dtype=np.dtype(np.float32))
     return quantize(resample(dequantize(x), real), params)
-
-
-def _keeps_offsets(each: Pass) -> bool:
-    """Whether each output's weights sum to one, so that the zero point passes through."""
-    lengths = each.sampling.input_length, each.sampling.output_length
-    if not all(isinstance(length, int) and length for length in lengths):
-        return False
-    one = 2.0 ** (each.rounding.shift if each.rounding else 0)
-    return np.allclose(each.sampling.table().weights.sum(axis=1), one, rtol=1e-5, atol=0)

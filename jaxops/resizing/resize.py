@@ -16,7 +16,7 @@ from jaxops.remembering import remembered
 from jaxops.resizing import filters, sampling
 from jaxops.resizing.axes import implied_axes, pillow_axes
 from jaxops.resizing.dtypes import checked_accumulator
-from jaxops.resizing.limits import MAX_LENGTH
+from jaxops.resizing.limits import require_short
 from jaxops.resizing.operands import as_resizable, resample, spatial_axes
 from jaxops.resizing.resampling import Pass, Resampling
 from jaxops.resizing.taps import Sampling
@@ -30,6 +30,7 @@ _FILTERS = {
 _UNFILTERED = {"nearest": sampling.nearest, "area": sampling.area}
 _ALIASES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic", "tricubic": "cubic"}
 MODES = ("nearest", *_FILTERS, "area")
+_NAMES = {mode: mode for mode in MODES} | _ALIASES
 
 
 def resize(
@@ -96,8 +97,7 @@ def plan_resize(
     spatial: tuple[int, ...] | None = None,
 ) -> Resampling:
     """Checks the arguments of `resize`, and describes that call."""
-    mode = arguments.choice("mode", mode, (*MODES, *_ALIASES))
-    mode = _ALIASES.get(mode, mode)
+    mode = arguments.named("mode", mode, _NAMES)
     antialias = arguments.flag("antialias", antialias)
     align_corners = arguments.flag("align_corners", align_corners)
     dtype = input_dtype if dtype is None else arguments.as_dtype("dtype", dtype)
@@ -141,11 +141,7 @@ def _new_lengths(
 
 def _scaled(length: Length, factor: float) -> Length:
     if isinstance(length, int):
-        if length * factor > MAX_LENGTH:
-            raise ValueError(
-                f"scale={factor} takes length {length} past the limit of {MAX_LENGTH:,} for a resized axis; "
-                "use a smaller scale, or resize the data in pieces"
-            )
+        require_short(f"scale={factor} on length {length}", length * factor)
         return math.floor(length * factor + 1e-6)
     ratio = Fraction(factor).limit_denominator(1000)
     if not math.isclose(ratio, factor, rel_tol=1e-15):

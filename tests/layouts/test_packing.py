@@ -152,6 +152,8 @@ X = np.zeros((2, 3, 4, 5), np.float32)
         (lambda: unpack(pack(X, FSV16, "bfyx"), "nChw8c"), ValueError, "target=.* is blocked"),
         (lambda: Blocked(X, FSV16, X.shape), ValueError, r"needs \(2, 1, 4, 5, 16\)"),
         (lambda: Blocked(X, "bfyx", (2, 3, 4.0, 5)), TypeError, "sequence of integers"),
+        (lambda: Blocked(X, "bfyx", (2, -3, 4, 5)), ValueError, "negative length"),
+        (lambda: Layout(FSV16).physical_shape((1, 2, 3, 4, 5)), ValueError, r"each of \(b, f, y, x\)"),
         (lambda: jax.vmap(unpack)(pack(X, FSV16, "bfyx")), ValueError, "only map over a stack"),
     ],
 )

@@ -187,6 +187,7 @@ def test_bad_sizes(call):
         (interpolate, {"mode": "cubic", "sizes": [3], "axes": [1], "pads_end": [0, 10**12, 0, 0]}, "limit"),
         (interpolate, {"mode": "cubic", "sizes": [3], "axes": [1], "cube_coeff": np.nan}, "cube_coeff=nan"),
         (interpolate, {"mode": "bicubic_pillow", "sizes": [3], "axes": [1]}, "exactly two axes"),
+        (onnx_resize, {"sizes": IMAGES.shape, "cubic_coeff_a": 1e300}, "does not fit in float32"),
         (jax_resize, {"shape": IMAGES.shape, "method": "box"}, "method='box' is unknown"),
         (onnx_resize, {"sizes": IMAGES.shape, "antialias": 1}, "antialias=1 needs a filter"),
         (onnx_resize, {"sizes": IMAGES.shape, "scales": [1] * 4}, "exactly one"),

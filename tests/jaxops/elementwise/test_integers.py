@@ -164,3 +164,15 @@ def test_quotients_that_float32_gets_wrong():
     a, b = np.int32([16777217, 100000001, 33554431, 2**31 - 1, -7, 5]), np.int32([1, 3, 33554432, 1, 2, 0])
     assert_same(jaxops.divide(a, b), np.int32([16777217, 33333333, 0, 2**31 - 1, -4, 0]))
     assert_same(jaxops.divide(a[4], 2), np.int32(-4))
+
+
+@pytest.mark.parametrize("rounding", [None, "nearest_even"])
+def test_ties_of_a_scaled_float_product_go_to_even(rounding):
+    halves = np.arange(1, 200, 2)
+    result = jaxops.multiply(np.float32(halves * 255), 1.0, scale=1 / 510, rounding=rounding, dtype="uint8")
+    assert_same(result, np.rint(halves / 2).astype(np.uint8))
+
+
+def test_nearest_even_rounds_a_quantized_product_to_steps():
+    q = jaxops.QTensor([2, 6], jaxops.QParams(0.25))
+    assert jaxops.multiply(q, q, rounding="nearest_even").values.tolist() == [1, 9]

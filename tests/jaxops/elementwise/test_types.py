@@ -179,6 +179,8 @@ ERRORS = [
     (lambda: jaxops.add(Q, OTHER), ValueError, "out is needed"),
     (lambda: jaxops.add(Q, Q, out=Q.params, dtype="int8"), TypeError, "contradicts"),
     (lambda: jaxops.multiply(F32, F32, rounding="trunc"), ValueError, "is for integer results"),
+    (lambda: jaxops.multiply(Q, F32, rounding="nearest_even"), ValueError, "is for integer results"),
+    (lambda: jaxops.activation(F32, "clamp", 0, 10**400), ValueError, "b is too large for a float"),
     (lambda: jaxops.multiply(Q, Q, rounding="trunc"), ValueError, "always use 'nearest_even'"),
     (lambda: jaxops.multiply(U8, U8, rounding="up"), ValueError, "'nearest_even', 'nearest_away'"),
     (lambda: jaxops.multiply(U8, U8, scale=[1, 2]), ValueError, "one positive number"),

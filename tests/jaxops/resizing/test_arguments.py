@@ -49,6 +49,7 @@ def test_a_layout_is_never_guessed(shape, options):
         ({"size": (1, 2, 3, 4)}, ValueError, "4 entries"),
         ({"size": (4, 5), "axes": 0}, ValueError, "one entry per resized axis"),
         ({"scale": float("nan")}, ValueError, "scale=nan.*positive and finite"),
+        ({"scale": 10**400}, ValueError, "scale is too large for a float"),
         ({"scale": (2, 0)}, ValueError, "positive and finite"),
         ({"scale": "2"}, TypeError, "scale='2'.*number"),
         ({"size": (4, 5), "axes": (0, -3)}, ValueError, "repeats"),
@@ -83,6 +84,7 @@ def test_traced_arguments(name):
         (1.0, ValueError, "scalar"),
         ([[1], [2, 3]], ValueError, "ragged"),
         ("photo.png", TypeError, "array of numbers, got 'photo.png'.*read it first"),
+        (np.ma.masked_equal([1, 2], 2), ValueError, r"masked entries.*x\.filled"),
         (None, TypeError, "array of numbers, got None"),
         (np.array([2**40, 0]), ValueError, "do not fit"),
         (np.array([True, False]), TypeError, "nearest"),
@@ -104,6 +106,11 @@ def test_modes_as_jax_image_spells_them(rng, mode):
     chex.assert_trees_all_close(
         jaxops.resize(x, (5, 16), mode=mode), jax.image.resize(x, (5, 16), mode), atol=1e-5
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("B", np.uint8), ("=H", np.uint16), ("UInt8", np.uint8)])
+def test_a_dtype_by_name_or_code(name, dtype):
+    chex.assert_type(jaxops.resize(np.float32([200]), (1,), dtype=name), dtype)
 
 
 def test_an_unknown_backend():
