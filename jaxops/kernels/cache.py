@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from jaxops.kernels import interrupts
 from jaxops.kernels.slots import Slot
 
 _DEFAULT_MEGABYTES = "48"
@@ -38,9 +39,9 @@ _lock = threading.Lock()
 
 
 def lease(key: int, load: Callable[[], Code]) -> Lease:
-    """Makes executables find the code under `key`. An interrupt at any point leaves the cache usable."""
+    """Makes executables find the code under `key`."""
     budget = _budget()
-    with _lock:
+    with _lock, interrupts.deferred():
         held = _leases.setdefault(key, Lease())
         if key not in _loaded:
             _loaded[key] = load(), Slot(key)

@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.kernels import cache, compiler, slots
+from jaxops.kernels import cache, compiler, interrupts, slots
 from jaxops.kernels.ffi_layout import (
     CALL_FRAME,
+    MAX_BUFFERS,
     STAGE_INSTANTIATE,
     TYPE_INFO,
     Record,

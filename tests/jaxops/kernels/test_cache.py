@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import signal
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from jax.experimental import serialize_executable
 
 import jaxops
 from fusion_rules import optimize
-from jaxops.kernels import cache
+from jaxops.kernels import cache, compiler
 
 X = np.float32([0, 4])
 
@@ -96,6 +97,18 @@ deserialize_and_load(*pickle.load(sys.stdin.buffer))(numpy.float32([0, 4])).bloc
     stored = pickle.dumps(serialize_executable.serialize(scaled(3).lower(X).compile()))
     run = subprocess.run([sys.executable, "-c", script], input=stored, capture_output=True)
     assert run.returncode == 1 and b"lower the same function" in run.stderr
+
+
+def test_ctrl_c_waits_until_the_kernel_is_loaded():
+    def load():
+        signal.raise_signal(signal.SIGINT)
+        return compiler.Library("define void @kernel() { ret void }", compiler.host_machine(), "kernel")
+
+    original = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    with pytest.raises(KeyboardInterrupt):
+        cache.lease(1, load)
+    assert signal.signal(signal.SIGINT, original) is signal.default_int_handler
+    assert 1 in cache._loaded
 
 
 def test_a_bad_budget_is_named(monkeypatch):
