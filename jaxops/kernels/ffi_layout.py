@@ -15,7 +15,7 @@ METADATA_EXTENSION = 1
 ERROR_INTERNAL = 13
 STAGE_INSTANTIATE = 0
 COMMAND_BUFFER_COMPATIBLE = 1
-MAX_BUFFERS = 64  # the inputs and the result that handlers have room for
+MAX_BUFFERS = 66  # the inputs and the result that handlers have room for
 
 STRUCTS: dict[str, np.dtype] = {}
 

@@ -49,6 +49,7 @@ class FfiTarget:
         self, keep: Keep, key: int, load: Callable[[], cache.Code], results: Any, *inputs: Any, **launch: int
     ) -> Any:
         """Calls the kernel with this `key`. XLA sorts attributes by name, and the key has to come first."""
+        assert len(inputs) <= MAX_BUFFERS  # Handlers put the result in the place of the first, the tables.
         keep(cache.lease(key, load))
         self._register()
         attributes = {"kernel": key, **{f"launch_{name}": value for name, value in launch.items()}}
@@ -56,7 +57,7 @@ class FfiTarget:
 
     def _register(self) -> None:
         """After an interrupt this may run twice, which XLA accepts if the addresses are the same."""
-        with self._lock:
+        with self._lock, interrupts.deferred():
             self._addresses = self._addresses or self._compile()
             if not self._is_registered:
                 capsules = {k: jax.ffi.pycapsule(ctypes.c_void_p(v)) for k, v in self._addresses.items()}

@@ -18,7 +18,7 @@ from jaxops.kernels.problem import Problem
 from layouts import jax_compat
 
 KERNEL_PLATFORMS = ("cpu", "cuda")
-MAX_INPUTS = ffi_layout.MAX_BUFFERS - 1
+MAX_INPUTS = ffi_layout.MAX_BUFFERS - 3  # leaves room for the result, and a layer's scale and second weights
 
 
 def why_unavailable(platform: str) -> str | None:

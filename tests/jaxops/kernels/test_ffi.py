@@ -1,3 +1,4 @@
+import functools
 import shutil
 import subprocess
 
@@ -6,7 +7,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from fusion_rules import optimize
 from jaxops.kernels import ffi_layout, platforms
+from tests.fusion_rules.checks import assert_close, conv, floats
+from tests.fusion_rules.int8.networks import all_equations
 from tests.jaxops.resizing import oracle
 
 
@@ -63,3 +67,17 @@ def test_kernels_that_run_side_by_side_in_one_program(rng):
     results = jax.jit(lambda images: [jaxops.resize(x, (410, 390)) for x in images])(images)
     for x, result in zip(images, results, strict=True):
         np.testing.assert_array_equal(result, jaxops.resize(x, (410, 390)))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="layers have kernels on CPUs")
+def test_handlers_have_room_for_the_widest_layer():
+    """Winograd's weights and the scale come on top of the arrays that the pass counts."""
+    weights = np.asarray(floats(3, 3, 64, 64))
+
+    def layer(x, scale, bounds):
+        return functools.reduce(jax.numpy.maximum, bounds, conv(x * scale, weights))
+
+    args = floats(1, 56, 56, 64), floats(1, 1, 1, 64), list(np.asarray(floats(ffi_layout.MAX_BUFFERS, 64)))
+    (equation,) = (each for each in all_equations(optimize(layer), *args) if each.primitive.name == "layer")
+    assert len(equation.invars) + 1 == ffi_layout.MAX_BUFFERS
+    assert_close(jax.jit(optimize(layer))(*args), jax.jit(layer)(*args))
