@@ -11,7 +11,7 @@ from fusion_rules.graph import Graph, Node
 from fusion_rules.picture import KERNEL, PLAIN
 from fusion_rules.regions.anchors import Anchor, as_anchor
 from fusion_rules.sources import label_of
-from jaxops.kernels.sharding import UNKNOWN_SPLIT, Spread
+from jaxops.kernels.sharding import Spread
 from jaxops.layers.sharding import logical_spec
 from jaxops.resizing.lowering import result_spec
 from layouts import jax_compat
@@ -23,16 +23,9 @@ class Target:
     """Where a program will run, as far as its arguments and equations tell."""
 
     def __init__(self, graph: Graph, arrays: Sequence[Any]) -> None:
-        places: list[Any] = [
-            getattr(x, "sharding", None) for x in arrays if not isinstance(x, jax_compat.Tracer)
-        ]
-        self._is_traced = any(isinstance(x, jax_compat.Tracer) for x in arrays)
-        self._arguments = [
-            (x.shape, x.sharding)
-            for x in arrays
-            if not isinstance(x, jax_compat.Tracer)
-            and isinstance(getattr(x, "sharding", None), jax.NamedSharding)
-        ]
+        placed = [x for x in arrays if not isinstance(x, jax_compat.Tracer) and hasattr(x, "sharding")]
+        self._arguments = [(x.shape, x.sharding) for x in placed if isinstance(x.sharding, jax.NamedSharding)]
+        places: list[Any] = [x.sharding for x in placed]
         for node in graph.all_nodes():
             places += jax.tree.leaves([node.params[key] for key in _PLACING_PARAMS if key in node.params])
         self._is_spread = any(getattr(each, "num_devices", getattr(each, "size", 1)) > 1 for each in places)
@@ -61,12 +54,11 @@ class Target:
         )
         if not (is_split or (self._is_spread and not any(mesh.manual_axes for mesh in meshes))):
             return None
-        spread = Spread.of(result, self._arguments)
+        spread = Spread.of(mesh_of(node.eqn), result, self._arguments)
         if "resampling" in node.params:
             spec = result_spec(result, node.params["resampling"], spread)
         elif isinstance(anchor := node.layer or as_anchor(node), Anchor):
             spec = logical_spec(anchor.layer, result.sharding.spec, anchor.result.axes, spread)
         else:
             return None
-        # Under jit, the shardings of the arguments show only when JAX lowers.
-        return None if not isinstance(spec, str) or (spec == UNKNOWN_SPLIT and self._is_traced) else spec
+        return spec if isinstance(spec, str) else None

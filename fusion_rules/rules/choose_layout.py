@@ -23,6 +23,7 @@ from jaxops.backends import current_backend
 from jaxops.kernels import platforms
 from jaxops.kernels.cpu.layers.plan import best_winograd
 from jaxops.kernels.cpu.targets import host_target
+from jaxops.kernels.sharding import UNKNOWN_SPLIT
 from jaxops.layers.layer import Slide
 from layouts import Layout
 from layouts.jax_compat import ShapedArray
@@ -66,7 +67,10 @@ def has_cpu_kernels(node: Node) -> str | None:
     target = node.graph.root.target
     if target.platform != "cpu":
         return f"XLA's own {label_of(node)} is the fast one on the {target.platform} platform"
-    return target.why_split(node) or platforms.why_unavailable("cpu")
+    # Under jit, the shardings of the arguments show only when JAX lowers. So the layer decides then.
+    if (reason := target.why_split(node)) not in (None, UNKNOWN_SPLIT):
+        return reason
+    return platforms.why_unavailable("cpu")
 
 
 @guard
@@ -156,6 +160,12 @@ def _mark(node: Node, anchor: Anchor) -> None:
     node.layer, node.graph.has_layers = anchor, True
 
 
+def _describe_mark(node: Node) -> str:
+    if reason := node.graph.root.target.why_split(node):
+        return f"{label_of(node)} becomes a layer, which runs as plain JAX since {reason}"
+    return f"{label_of(node)} runs as a generated kernel"
+
+
 @pattern("conv_general_dilated")
 def _winograd_candidates(node: Node) -> Iterator[Match]:
     if node.layer and (target := host_target()) and (tile := best_winograd(node.layer.layer, target)):
@@ -234,7 +244,7 @@ RULES = (
         _anchors,
         [has_cpu_kernels, is_a_layer, beats_xla],
         _mark,
-        lambda node: f"{label_of(node)} runs as a generated kernel",
+        _describe_mark,
         Stage.KERNELS,
     ),
     _annotation(

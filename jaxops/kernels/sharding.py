@@ -29,18 +29,19 @@ class Spread(NamedTuple):
     arguments: list[Argument]
 
     @classmethod
-    def of(cls, result: Any, arguments: Iterable[Argument]) -> "Spread":
-        """From the type of the op's result, and the program's arguments."""
-        mesh, arguments = result.sharding.mesh, list(arguments)
-        if mesh.empty and arguments:  # With `in_shardings`, no type has a mesh.
-            mesh = arguments[0][1].mesh.abstract_mesh
-        return cls(mesh, arguments)
+    def of(cls, context: AbstractMesh, result: Any, arguments: Iterable[Argument]) -> "Spread":
+        """From the mesh that is set around the op, the type of its result, and the program's arguments."""
+        arguments = list(arguments)
+        # shard_map takes no other mesh than the one that is set. With `in_shardings`, no type has a mesh.
+        meshes = context, result.sharding.mesh, *(each.mesh.abstract_mesh for _, each in arguments)
+        mesh = next((each for each in meshes if not each.empty), context)
+        return cls(mesh, [each for each in arguments if each[1].mesh.shape_tuple == mesh.shape_tuple])
 
     @classmethod
     def at_lowering(cls, ctx: jax_compat.LoweringContext) -> "Spread | None":
         if not jax_compat.is_partitioned(ctx):
             return None
-        return cls.of(ctx.avals_out[0], jax_compat.argument_shardings(ctx))
+        return cls.of(jax.sharding.get_abstract_mesh(), ctx.avals_out[0], jax_compat.argument_shardings(ctx))
 
     def spec_for(self, shape: Sequence[int], typed: PartitionSpec, free: Collection[int]) -> Spec | str:
         """How to split an op's result, or why kernels cannot. `typed` is the spec in the result's type.
@@ -51,7 +52,7 @@ class Spread(NamedTuple):
             return "the program runs on several devices, and this op's data is marked unreduced or reduced"
         if any(names and axis not in free for axis, names in enumerate(typed)):
             return "the program runs on several devices, and this op is sharded along an axis that it mixes"
-        automatic = {name for name in self.mesh.auto_axes if self.mesh.shape[name] > 1}
+        automatic = automatic_axes(self.mesh)
         if not automatic:
             return UNKNOWN_SPLIT if self.mesh.empty else tuple(typed)
         batch = next((axis for axis, length in enumerate(shape) if length != 1), 0)
@@ -96,6 +97,11 @@ class Spread(NamedTuple):
             return x
 
         return lambda *arrays: mapped(*map(placed, arrays, in_specs))
+
+
+def automatic_axes(mesh: AbstractMesh) -> set[str]:
+    """Those over which XLA may split any array."""
+    return {name for name in mesh.auto_axes if mesh.shape[name] > 1}
 
 
 def broadcast_spec(shape: Sequence[int], spec: Spec) -> Spec:

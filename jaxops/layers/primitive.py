@@ -14,7 +14,7 @@ from jaxops.kernels import platforms
 from jaxops.kernels.cpu import runtime
 from jaxops.kernels.cpu.layers.kernel import layer_kernel
 from jaxops.kernels.cpu.targets import host_target
-from jaxops.kernels.sharding import Spread
+from jaxops.kernels.sharding import Spread, automatic_axes
 from jaxops.layers.definition import Inputs, compute
 from jaxops.layers.layer import Layer
 from jaxops.layers.sharding import logical_spec, one_shard, typed_result_spec
@@ -27,9 +27,9 @@ def apply_layer(layer: Layer, *arguments: Any) -> jax.Array:
     return layer_p.bind(*arguments, layer=layer)
 
 
-def _definition(layer: Layer, on_gpu: bool = False) -> Callable[..., jax.Array]:
+def _definition(layer: Layer, in_float64: bool = False) -> Callable[..., jax.Array]:
     def plain(*arguments: jax.Array) -> jax.Array:
-        function = functools.partial(compute, layer, on_gpu=on_gpu)
+        function = functools.partial(compute, layer, on_gpu=in_float64)
         if split := next((each for x in arguments if any((each := jax.typeof(x).sharding).spec)), None):
             # JAX's types cannot follow every split through the definition, such as that of a matmul's rows.
             result = split.update(spec=typed_result_spec(layer, arguments))
@@ -54,8 +54,9 @@ def _lower(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
     return jax_compat.lower_function(ctx, _definition(layer), *arguments)
 
 
-def _lower_on_gpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
-    return jax_compat.lower_function(ctx, _definition(layer, on_gpu=True), *arguments)
+def _lower_in_float64(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
+    """XLA's integer convolutions are missing on a GPU, and very slow on a CPU. Float64 sums them exactly."""
+    return jax_compat.lower_function(ctx, _definition(layer, in_float64=True), *arguments)
 
 
 def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
@@ -72,7 +73,7 @@ def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
         reason = spec
     if reason:
         logging.vlog(1, "jaxops: %s runs as plain JAX, since %s", layer, reason)
-        return _lower(ctx, *arguments, layer=layer)
+        return _lower_in_float64(ctx, *arguments, layer=layer)
     return jax_compat.lower_function(ctx, _kernel(ctx, layer), *arguments)
 
 
@@ -83,6 +84,14 @@ def _kernel(ctx: LoweringContext, layer: Layer) -> Callable[..., jax.Array]:
     return functools.partial(runtime.call, jax_compat.keeper(ctx), layer_kernel(layer, target), result)
 
 
+def _may_be_split_inside(x: jax.Array, new_axis: int | None, batch: int) -> bool:
+    """XLA would gather such a batch to merge it with the new axis. On an automatic mesh, no type tells."""
+    sharding = jax.typeof(x).sharding
+    if batch > 1 and automatic_axes(sharding.mesh):
+        return True
+    return any(names and place != new_axis for place, names in enumerate(sharding.spec))
+
+
 def _batch(arguments: Any, axes: Any, *, layer: Layer) -> tuple[jax.Array, int]:
     """Folds the new axis into the layer's own batch, where the layouts have that outermost."""
     inputs, mapped = Inputs.of(layer, arguments), Inputs.of(layer, axes)
@@ -91,12 +100,7 @@ def _batch(arguments: Any, axes: Any, *, layer: Layer) -> tuple[jax.Array, int]:
         each.physical_axes[0] == PhysicalAxis(0) and 0 not in each.blocks
         for each in (layer.source, layer.target)
     )
-    # A batch that is sharded inside the new axis cannot be merged with it.
-    folds &= not any(
-        names and place != axis
-        for x, axis in zip(arguments, axes, strict=True)
-        for place, names in enumerate(jax.typeof(x).sharding.spec)
-    )
+    folds &= not any(_may_be_split_inside(x, axis, batch) for x, axis in zip(arguments, axes, strict=True))
     if not (folds and isinstance(count, int) and count) or any(axis is not None for axis in mapped.weights):
         return jax.vmap(_definition(layer), tuple(axes))(*arguments), 0
 
@@ -125,4 +129,4 @@ layer_p = jax_compat.define_primitive(
     transpose=lambda cotangent, *arguments, layer: transpose_of(_definition(layer), cotangent, arguments),
 )
 jax_compat.register_lowering(layer_p, _lower_on_cpu, "cpu")
-jax_compat.register_lowering(layer_p, _lower_on_gpu, "cuda")
+jax_compat.register_lowering(layer_p, _lower_in_float64, "cuda")

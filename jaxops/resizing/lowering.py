@@ -87,15 +87,9 @@ def _lower_on(
     **_: Any,
 ) -> Any:
     types: Any = ctx.avals_in
-    x, *operand_types = types
     reason = platforms.why_not_here(ctx) or why_no_kernel(
-        x, resampling=resampling, backend=backend, platform=platform, post_ops=post_ops
+        types[0], resampling=resampling, backend=backend, platform=platform, post_ops=post_ops
     )
-    spread = None if reason else Spread.at_lowering(ctx)
-    spec = spread and result_spec(ctx.avals_out[0], resampling, spread)
-    if reason := spec if isinstance(spec, str) else reason:
-        logging.vlog(1, "jaxops: resize %s runs as plain JAX, since %s", resampling, reason)
-        return lower_resize(ctx, *args, resampling=resampling, post_ops=post_ops, on_gpu=platform == "cuda")
 
     def kernels(x: jax.Array, *operands: jax.Array) -> jax.Array:
         shapes = [operand.shape for operand in operands]
@@ -106,7 +100,13 @@ def _lower_on(
                 x = platforms.run_resize(jax_compat.keeper(ctx), platform, problem, x, *broadcast)
         return x
 
-    if spread and isinstance(spec, tuple):
-        specs = [broadcast_spec(each.shape, spec) for each in (x, *operand_types)]
-        return jax_compat.lower_function(ctx, spread.on_each_shard(kernels, specs, spec), *args)
+    if not reason and (spread := Spread.at_lowering(ctx)):
+        spec = result_spec(ctx.avals_out[0], resampling, spread)
+        if not isinstance(spec, str):
+            specs = [broadcast_spec(each.shape, spec) for each in types]
+            return jax_compat.lower_function(ctx, spread.on_each_shard(kernels, specs, spec), *args)
+        reason = spec
+    if reason:
+        logging.vlog(1, "jaxops: resize %s runs as plain JAX, since %s", resampling, reason)
+        return lower_resize(ctx, *args, resampling=resampling, post_ops=post_ops, on_gpu=platform == "cuda")
     return jax_compat.lower_function(ctx, kernels, *args)

@@ -18,6 +18,7 @@ from tests.fusion_rules.checks import (
     gradient,
     integers,
     max_pool,
+    resized,
 )
 from tests.fusion_rules.int8 import networks
 from tests.fusion_rules.programs import SCALE, W, X, block
@@ -89,6 +90,38 @@ def test_int8_layers_run_on_each_device(kind, network):
     alone = jax.jit(quantized).lower(x).compile()
     assert not collectives(compiled) and kernel_count(compiled) >= len(networks.kernels(quantized, x)) > 0
     assert_close(compiled(split(kind, x)), alone(x))
+
+
+def test_in_shardings_under_a_mesh_that_is_set():
+    """The type of a NumPy argument has no mesh."""
+    x, mesh = np.asarray(X), mesh_of("auto")
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(lambda x: resized(x), in_shardings=P("batch")).lower(x).compile()
+    assert kernel_count(compiled) and not collectives(compiled)
+    assert_close(compiled(x), resized(x))
+
+
+def test_an_argument_on_another_mesh_says_nothing_of_the_batch():
+    devices = np.array(jax.devices("cpu")[:2])
+    tall, wide = (jax.sharding.Mesh(devices.reshape(shape), ("a", "b")) for shape in ((2, 1), (1, 2)))
+    x = jax.device_put(floats(3, 8, 8, 3), jax.NamedSharding(tall, P()))
+    other = jax.device_put(floats(3), jax.NamedSharding(wide, P("a")))
+    assert_close(jax.jit(lambda x, other: (resized(x), other + 1))(x, other)[0], resized(np.asarray(x)))
+
+
+def test_vmap_does_not_gather_a_batch_inside_its_axis():
+    x = split("auto", floats(3, 2, 32, 32, 16), 1)
+    compiled = jax.jit(jax.vmap(optimize(max_pool, layout="byxf"))).lower(x).compile()
+    assert not collectives(compiled)
+    assert_close(compiled(x), jax.vmap(max_pool)(x))
+
+
+def test_int8_stays_int8_where_the_split_is_unknown():
+    quantized, x = to_int8(networks.excited, networks.batches()), networks.images()
+    copies = split("auto", x, None)
+    report = explain(quantized, copies)
+    assert report.layers == explain(quantized, x).layers and "generated kernel" not in str(report)
+    assert_close(quantized(copies), quantized(x))
 
 
 def test_a_program_with_partial_sums():
