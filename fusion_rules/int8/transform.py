@@ -18,6 +18,7 @@ from fusion_rules.int8.stored import Calibration, describe
 from fusion_rules.report import LayerPrecision
 from fusion_rules.rules import DEFAULT_RULES
 from fusion_rules.rules.choose_layout import has_cpu_kernels
+from fusion_rules.rules.integer_layers import past_product
 from fusion_rules.sources import mention, source_of
 from fusion_rules.transform import Optimization, as_function, optimization_of
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
@@ -38,8 +39,8 @@ class _Int8Engine(Engine):
     def run(self, graph: Graph) -> None:
         rules, self.rules = self.rules, simplifications(self.rules)
         super().run(graph)
-        self._quantize(graph)
         self.rules = [each for each in rules if each.stage > Stage.SIMPLIFY]
+        self._quantize(graph)
         super().run(graph)
 
     def _quantize(self, graph: Graph) -> None:
@@ -71,6 +72,8 @@ class _Int8Engine(Engine):
             return "accurate-enough", "8 bits would take the function's error above max_error"
         if reason := has_cpu_kernels.check(layer.node):
             return has_cpu_kernels.name, f"int8 needs the CPU kernels, and {reason}"
+        if all(each.name != past_product.name for each in self.rules):
+            return "has-int8-rule", f"int8 needs the rule {past_product.name}, which optimize was not given"
         if self.why_keep_derivatives:
             return "keeps-derivatives", self.why_keep_derivatives
         return None

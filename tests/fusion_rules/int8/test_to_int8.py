@@ -188,6 +188,13 @@ def test_it_calibrates_with_the_rules_that_optimize_was_given():
     assert relative_error(fast(images()), fn(images())) < 0.05
 
 
+def test_without_the_rule_that_makes_int8_layers_it_stays_in_float():
+    x = noise(4, 32)
+    fast = to_int8(optimize(dense, rules=DEFAULT_RULES.without("move-dequantize")), [x])
+    assert "needs the rule move-dequantize" in explain(fast, x).layers[0].reason
+    assert relative_error(fast(x), dense(x)) < 1e-5
+
+
 def test_without_cpu_kernels_it_stays_in_float():
     fast, x = quantized("u_net"), images()
     with jaxops.backend("xla"):
