@@ -86,7 +86,8 @@ def main(_):
         )
     if RANK.value is None:
         return start_all()
-    address = COORDINATOR.value
+    if (address := COORDINATOR.value) is None:
+        raise app.UsageError(f"--rank={RANK.value} needs --coordinator=HOST:PORT, the address of process 0")
     jax.distributed.initialize(address, PROCESSES.value, RANK.value, coordinator_bind_address=address)
     return train()
 
