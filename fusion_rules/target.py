@@ -56,7 +56,8 @@ class Target:
             return None
         spread = Spread.of(mesh_of(node.eqn), result, self._arguments)
         if "resampling" in node.params:
-            spec = result_spec(result, node.params["resampling"], spread)
+            last = node.group.last if node.group else node  # Its operands may split the result further.
+            spec = result_spec(last.output.aval, node.params["resampling"], spread)
         elif isinstance(anchor := node.layer or as_anchor(node), Anchor):
             spec = logical_spec(anchor.layer, result.sharding.spec, anchor.result.axes, spread)
         else:

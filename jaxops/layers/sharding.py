@@ -23,7 +23,7 @@ def batch_axis(layer: Layer) -> int | None:
 
 
 def typed_result_spec(layer: Layer, arguments: Sequence[Any]) -> PartitionSpec:
-    """On an explicit mesh, the result is split as the data and the operands are."""
+    """On an explicit mesh, the result is split as the data, its scale and the operands are."""
     inputs = Inputs.of(layer, [jax.typeof(each).sharding.spec for each in arguments])
     laid_out = [(inputs.data, layer.source), *((spec, layer.target) for spec in inputs.operands)]
     names = {
@@ -32,6 +32,8 @@ def typed_result_spec(layer: Layer, arguments: Sequence[Any]) -> PartitionSpec:
         for each, axis in zip(spec, layout.physical_axes, strict=False)
         if each
     }
+    if layer.is_scaled and inputs.scale[0]:
+        names[0] = inputs.scale[0]
     return PartitionSpec(*(names.get(each.axis) for each in layer.target.physical_axes))
 
 

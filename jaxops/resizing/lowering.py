@@ -61,13 +61,17 @@ def lower_resize(
     on_gpu: bool = False,
     **_: Any,
 ) -> Any:
+    result: Any = ctx.avals_out[0]
+
     def plain(x: jax.Array, *operands: jax.Array) -> jax.Array:
         # The user's settings are for the user's code. Wide sums and run-time tables need 64 bits.
         with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             resized = definition.resample(x, resampling)
-            return (
-                post_ops.applied_like(resized, (resized, *operands), on_gpu=on_gpu) if post_ops else resized
-            )
+            if not post_ops:
+                return resized
+            if jax.typeof(resized).sharding.spec != result.sharding.spec:  # An operand is split further.
+                resized = jax.sharding.reshard(resized, result.sharding)
+            return post_ops.applied_like(resized, (resized, *operands), on_gpu=on_gpu)
 
     return jax_compat.lower_function(ctx, plain, *args)
 

@@ -14,6 +14,7 @@ from tests.fusion_rules.checks import (
     applied,
     assert_close,
     check,
+    conv,
     floats,
     gradient,
     integers,
@@ -90,6 +91,22 @@ def test_int8_layers_run_on_each_device(kind, network):
     alone = jax.jit(quantized).lower(x).compile()
     assert not collectives(compiled) and kernel_count(compiled) >= len(networks.kernels(quantized, x)) > 0
     assert_close(compiled(split(kind, x)), alone(x))
+
+
+@pytest.mark.parametrize(
+    "function, shape, axis",
+    [
+        (lambda x, scale: conv(x * scale, networks.noise(3, 3, 16, 16)), (2, 1, 1, 16), 0),
+        (lambda x, shift: resized(x, (10, 10)) + shift, (2, 10, 10, 16), 0),
+        (lambda x, shift: resized(x, (10, 10)) + shift, (2, 10, 10, 16), 1),
+    ],
+)
+def test_only_an_operand_is_sharded(backend, function, shape, axis):
+    args = split("explicit", floats(2, 8, 8, 16), None), split("explicit", floats(*shape), axis)
+    compiled, expected = jax.jit(optimize(function)).lower(*args).compile(), jax.jit(function)(*args)
+    assert not collectives(compiled) and compiled(*args).sharding == expected.sharding
+    assert bool(kernel_count(compiled)) == ("generated kernel" in str(explain(function, *args)))
+    assert_close(compiled(*args), expected)
 
 
 def test_in_shardings_under_a_mesh_that_is_set():
