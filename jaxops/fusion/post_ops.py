@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 
+from layouts import jax_compat
 from layouts.jax_compat import ShapedArray
 
 # Primitives that map each element on its own. A kernel may still lack code for one at some dtype.
@@ -144,9 +145,7 @@ class PostOps:
                 array = jnp.broadcast_to(value, like.shape, out_sharding=sharding)
             else:
                 array = value if value is like else jnp.full_like(like, value, value.dtype)
-            # Inside shard_map, an operand may be the same on all devices where the data is not.
-            missing = jax.typeof(like).manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
-            return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+            return jax_compat.varying_like(array, like)
 
         def apply(step: Step, *arguments: jax.Array) -> jax.Array:
             if on_gpu and _is_float32_division(step):

@@ -29,9 +29,7 @@ def _define(name: str, original: Primitive) -> Primitive:
     def definition(
         x: jax.Array, weights: jax.Array, *, zero_point: int, on_gpu: bool = False, **params: Any
     ) -> jax.Array:
-        # Inside shard_map, the weights may be the same on all devices where the data is not.
-        missing = jax.typeof(x).manual_axis_type.varying - jax.typeof(weights).manual_axis_type.varying
-        weights = lax.pcast(weights, tuple(missing), to="varying") if missing else weights
+        weights = jax_compat.varying_like(weights, x)
         product, x = functools.partial(original.bind, **params), x.astype(np.int32) - zero_point
         return in_float64(product, x, weights) if on_gpu else product(x, weights.astype(np.int32))
 
