@@ -124,6 +124,11 @@ class Arithmetic(Function):
             if self.rounding and max(numerator, denominator) < 2**24:
                 # 255 * (1 / 255) must not land just below 1 before it is truncated.
                 result = exact_quotient(result * float(numerator), float(denominator))
+            elif self.scale > float(jnp.finfo(result.dtype).max):  # It would turn a zero into NaN.
+                raise ValueError(
+                    f"scale={float(self.scale):g} is past the range of {result.dtype}; "
+                    "use a smaller one, or float64 operands"
+                )
             else:
                 result *= float(self.scale)
         return _ROUNDINGS[self.rounding](result) if self.rounding else result

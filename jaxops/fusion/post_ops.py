@@ -98,11 +98,6 @@ class PostOps:
         (result,) = flattener.equation(eqn, list(range(len(eqn.invars))))
         return cls(tuple(_type(atom).dtype for atom in eqn.invars), tuple(flattener.steps), result)
 
-    @classmethod
-    def from_function(cls, function: Callable[..., jax.Array], *dtypes: np.dtype) -> PostOps:
-        with jax.enable_x64(True):
-            return cls.from_jaxpr(jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), d) for d in dtypes)))
-
     @property
     def dtype(self) -> np.dtype:
         if isinstance(self.result, Constant):

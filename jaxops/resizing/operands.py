@@ -15,6 +15,7 @@ from jaxops.casting import is_float
 from jaxops.fusion.fused_resize import fused_resize
 from jaxops.quantization.conversions import dequantize, quantize
 from jaxops.quantization.tensor import QTensor, is_concrete, stored_values
+from jaxops.resizing.limits import check_limits
 from jaxops.resizing.primitive import apply_resampling, resized_type
 from jaxops.resizing.resampling import Pass, Resampling
 from layouts import Blocked, jax_compat
@@ -95,6 +96,7 @@ def _resample_quantized(x: QTensor, resampling: Resampling) -> Any:
             f"dtype={resampling.dtype}, but a QTensor of {x.dtype} keeps its parameters; leave dtype out, "
             "pass a float dtype for real values, or requantize with jaxops.quantize"
         )
+    check_limits(x.shape, resampling)  # The checks below build tables.
     params = x.params
     for each in resampling.passes:
         if params.axis is not None and each.axis == params.axis % x.ndim and not _is_identity(each):

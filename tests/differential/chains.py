@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.casting import is_float, saturating_cast
-from jaxops.fusion.post_ops import PostOps
+from tests.jaxops.kernels.problems import post_ops_of
 from tests.jaxops.kernels.test_post_op_emitter import BINARY, BITWISE, TYPES, extremes
 
 _NUMBERS = (lax.neg, jnp.abs, lax.sign, lax.square)
@@ -44,7 +44,7 @@ class ExactChain:
         self._steps = []
         for _ in range(draw.integer(1, 6)):
             self._steps.append((_step(draw, dtype), draw.integer(0, len(self.operands))))
-            self.post_ops = PostOps.from_function(self._apply, *dtypes)
+            self.post_ops = post_ops_of(self._apply, *dtypes)
             dtype = self.post_ops.dtype
         steps = [(each.primitive, each.arguments, each.dtype.name) for each in self.post_ops.steps]
         draw.note(data=(shape, dtypes[0]), steps=steps)

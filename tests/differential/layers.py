@@ -6,7 +6,6 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels.cpu.layers.kernel import as_one_row, write_kernel
 from jaxops.kernels.cpu.layers.plan import best_plan
 from jaxops.kernels.cpu.targets import host_target
@@ -17,6 +16,7 @@ from jaxops.layers.weights import pack_weights
 from layouts import Layout
 from layouts.definition import to_logical, to_physical
 from tests.differential.chains import ExactChain
+from tests.jaxops.kernels.problems import post_ops_of
 from tests.jaxops.layers import test_integer_kernels as integers
 from tests.jaxops.layers import test_kernels as floats
 
@@ -75,7 +75,7 @@ def any_float_layer(draw):
     layer = replace(
         _with_layouts(draw, layer, floats.VECTOR_LAYOUTS),
         is_scaled=layer.kind == "convolution" and draw.chance(0.2),
-        post_ops=PostOps.from_function(post_op, layer.input_dtype, layer.input_dtype),
+        post_ops=post_ops_of(post_op, layer.input_dtype, layer.input_dtype),
         operand_shapes=(draw.broadcast(layer.output_shape),),
     )
     if dtype == "float32" and not layer.is_lanewise and layer.groups == 1 and layer.slides == floats.SAME_3X3:

@@ -13,7 +13,6 @@ from fusion_rules import optimize
 from fusion_rules.equations import nested_equations
 from jaxops import conventions
 from jaxops.casting import is_float
-from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels.cpu.resize.kernel import write_kernel
 from jaxops.kernels.cpu.resize.plan import candidate_plans, smaller_tiles
 from jaxops.kernels.cpu.targets import host_target
@@ -25,6 +24,7 @@ from jaxops.resizing.primitive import apply_resampling
 from tests.differential.chains import ExactChain
 from tests.jaxops.kernels.cuda.emulator import HOPPER, TURING, emulate
 from tests.jaxops.kernels.guarded import run_guarded
+from tests.jaxops.kernels.problems import post_ops_of
 from tests.jaxops.resizing import oracle
 from tests.layouts.oracle import FLAT
 
@@ -277,7 +277,7 @@ def _check_problems(draw, elements, run):
         exact.check(result(exact.post_ops, exact.operands), resized)
         return
     chain, operands = _post_ops(draw, resized.shape)
-    post_ops = PostOps.from_function(chain, resampling.dtype, *(each.dtype for each in operands))
+    post_ops = post_ops_of(chain, resampling.dtype, *(each.dtype for each in operands))
     _assert_within(result(post_ops, operands), jax.jit(chain)(resized, *operands), tolerance, operands)
 
 

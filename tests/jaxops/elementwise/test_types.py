@@ -183,6 +183,7 @@ ERRORS = [
     (lambda: jaxops.activation(F32, "clamp", 0, 10**400), ValueError, "b is too large for a float"),
     (lambda: jaxops.multiply(Q, Q, rounding="trunc"), ValueError, "always use 'nearest_even'"),
     (lambda: jaxops.multiply(U8, U8, rounding="up"), ValueError, "'nearest_even', 'nearest_away'"),
+    (lambda: jaxops.multiply(np.float32(0), 1.0, scale=1e300), ValueError, "range of float32"),
     (lambda: jaxops.multiply(U8, U8, scale=[1, 2]), ValueError, "one positive number"),
     (lambda: jax.jit(lambda s: jaxops.multiply(U8, U8, scale=s))(2.0), TypeError, "scale is traced"),
     (lambda: jaxops.divide(F32, F32, rounding="floor"), ValueError, "is for integer results"),

@@ -1,5 +1,6 @@
 """Kernel problems from raw tap tables, and their results by NumPy."""
 
+import jax
 import numpy as np
 
 from jaxops.fusion.post_ops import PostOps
@@ -7,6 +8,13 @@ from jaxops.kernels.problem import Problem
 from jaxops.resizing.resampling import Pass, Resampling
 from jaxops.resizing.resize import plan_resize
 from jaxops.resizing.taps import Sampling, TapTable
+
+
+def post_ops_of(function, *dtypes):
+    with jax.enable_x64(True):
+        return PostOps.from_jaxpr(
+            jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), each) for each in dtypes))
+        )
 
 
 def resize_problem(x, size, axes, mode="linear", antialias=True, backward=False, post_op=None, operands=()):
@@ -21,7 +29,7 @@ def resize_problem(x, size, axes, mode="linear", antialias=True, backward=False,
 
 
 def problem_for(x, resampling, post_op=None, operands=()):
-    post_ops = PostOps.from_function(post_op or (lambda y: y), resampling.dtype, *(a.dtype for a in operands))
+    post_ops = post_ops_of(post_op or (lambda y: y), resampling.dtype, *(a.dtype for a in operands))
     (problem,) = Problem.chain(x.shape, x.dtype, resampling, post_ops, [a.shape for a in operands])
     return problem
 

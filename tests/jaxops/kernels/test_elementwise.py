@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxops.fusion.post_ops import PostOps
 from jaxops.kernels.cpu.elementwise import elementwise_kernel
 from jaxops.kernels.cpu.targets import host_targets
 from tests.jaxops.kernels.guarded import run_guarded
+from tests.jaxops.kernels.problems import post_ops_of
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="no kernels run on this processor")
 
@@ -27,6 +27,6 @@ def test_any_broadcast_between_guard_pages(data):
         return (a * 10 + b) * mask
 
     target = data.draw(st.sampled_from(list(host_targets().values())))
-    kernel = elementwise_kernel(PostOps.from_function(formula, *dtypes), shapes, target)
+    kernel = elementwise_kernel(post_ops_of(formula, *dtypes), shapes, target)
     expected = formula(*inputs)
     np.testing.assert_array_equal(run_guarded(kernel, expected.shape or (1,), np.float32, *inputs), expected)

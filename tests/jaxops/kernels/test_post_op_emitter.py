@@ -15,7 +15,7 @@ from jaxops.kernels.cpu.resize.kernel import resize_kernel
 from jaxops.kernels.cpu.targets import host_target
 from jaxops.resizing.lowering import why_not_post_op
 from jaxops.resizing.resize import plan_resize
-from tests.jaxops.kernels.problems import resize_problem
+from tests.jaxops.kernels.problems import post_ops_of, resize_problem
 
 SPECIAL = [
     0.0,
@@ -171,4 +171,4 @@ def test_a_long_chain_has_one_copy_of_each_long_op():
 
 
 def test_an_op_without_code_is_named():
-    assert "sin on float32" in why_not_post_op(PostOps.from_function(jnp.sin, np.dtype(np.float32)))
+    assert "sin on float32" in why_not_post_op(post_ops_of(jnp.sin, np.dtype(np.float32)))

@@ -22,6 +22,7 @@ from jaxops.layers.weights import pack_weights
 from layouts import Layout
 from layouts.definition import real_lanes, to_logical, to_physical
 from tests.jaxops.kernels.guarded import run_guarded
+from tests.jaxops.kernels.problems import post_ops_of
 
 LAYOUTS = ["byxf", "b_fs_yx_fsv16", "b_fs_yx_fsv32", "b_fs_yx_fsv8", "b_fs_yx_fsv4", "fs_b_yx_fsv32"]
 SAME_3X3 = (Slide(3, 1, 1, 1, 1),) * 2
@@ -159,7 +160,7 @@ def test_requantizing_rounds_to_even_saturates_and_zeroes_nan(target, dtype):
 
     layer = replace(
         make_layer("convolution", (1, 1, 1, 256), 8, (Slide(), Slide()), "int8"),
-        post_ops=PostOps.from_function(requantize, np.dtype("int32"), np.dtype("float32")),
+        post_ops=post_ops_of(requantize, np.dtype("int32"), np.dtype("float32")),
         operand_shapes=((1, 8, 1, 1),),
     )
     x, gains = np.arange(-128, 128, dtype=np.int8), np.float32([0.5, 0.25, -1.5, 3, 1e30, np.inf, np.nan, 0])

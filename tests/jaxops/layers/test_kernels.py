@@ -22,6 +22,7 @@ from jaxops.layers.weights import pack_weights
 from layouts import Layout
 from layouts.definition import real_lanes, to_logical, to_physical
 from tests.jaxops.kernels.guarded import run_guarded
+from tests.jaxops.kernels.problems import post_ops_of
 
 VECTOR_LAYOUTS = [
     "byxf",
@@ -150,7 +151,7 @@ def cases(draw, kinds):
         layer,
         source=Layout(one_of(*sources)),
         is_scaled=layer.kind == "convolution" and one_of(False, False, True),
-        post_ops=PostOps.from_function(post_op, layer.input_dtype, layer.input_dtype),
+        post_ops=post_ops_of(post_op, layer.input_dtype, layer.input_dtype),
         operand_shapes=(tuple(one_of(1, length) for length in layer.output_shape),),
     )
     return Case(layer, post_op)
