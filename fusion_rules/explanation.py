@@ -26,7 +26,7 @@ def explain(
     >>> print(explain(preprocess, jax.ShapeDtypeStruct((8, 1080, 1920, 3), "uint8")))
 
     Args:
-      fn: a function, or a result of `optimize` or `to_int8`, whose settings then apply.
+      fn: a function, or a result of `optimize` or `to_int8`, jitted or not, whose settings then apply.
       args: its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
       rules: the rules to apply, instead of `DEFAULT_RULES` or those that `fn` was optimized with.
       kwargs: its keyword arguments.

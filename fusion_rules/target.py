@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from fusion_rules.anchors import kernel_for, later_pass
+from fusion_rules.anchors import LayerKernel, kernel_for, later_pass
 from fusion_rules.equations import mesh_of
 from fusion_rules.graph import Graph, Node
 from fusion_rules.picture import KERNEL, PLAIN
@@ -36,7 +36,7 @@ class Target:
         self.platform = devices[0].platform if devices else jax.default_backend()
 
     def runs_as(self, anchor: Node) -> str:
-        kernel = kernel_for(anchor)
+        kernel = LayerKernel() if _pool_of(anchor) else kernel_for(anchor)
         if kernel is None:
             return PLAIN
         reason = kernel.why_not_run(anchor, self.platform) or self.why_split(anchor)
@@ -58,8 +58,12 @@ class Target:
         if "resampling" in node.params:
             last = node.group.last if node.group else node  # Its operands may split the result further.
             spec = result_spec(last.output.aval, node.params["resampling"], spread)
-        elif isinstance(anchor := node.layer or as_anchor(node), Anchor):
+        elif isinstance(anchor := node.layer or _pool_of(node) or as_anchor(node), Anchor):
             spec = logical_spec(anchor.layer, result.sharding.spec, anchor.result.axes, spread)
         else:
             return None
         return spec if isinstance(spec, str) else None
+
+
+def _pool_of(node: Node) -> Anchor | None:
+    return node.graph.notes.get("pools", {}).get(node)

@@ -190,7 +190,9 @@ def as_function(optimization: Optimization, call: Callable[..., Any]) -> Callabl
 
 
 def optimization_of(fn: Callable[..., Any]) -> Optimization | None:
-    """What `optimize` was given, if `fn` is its result."""
+    """What `optimize` was given, if `fn` is its result, or that under `jax.jit`."""
+    if isinstance(fn, jax.stages.Wrapped) and hasattr(fn, "__wrapped__"):
+        return optimization_of(fn.__wrapped__)
     if inspect.ismethod(fn) and (unbound := optimization_of(fn.__func__)):
         return replace(unbound, fn=functools.partial(unbound.fn, fn.__self__))
     owner, optimization = getattr(fn, "_optimization", (None, None))

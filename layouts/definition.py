@@ -21,17 +21,17 @@ def to_physical(x: Any, layout: Layout, unsplit: Collection[int] = ()) -> Any:
     if any(count != 0 for count in spare):
         pad: Any = np.pad if isinstance(x, np.ndarray) else jnp.pad
         x = pad(x, [(0, 0)] * len(stack) + [(0, count) for count in spare])
-    split = _split_axes(layout)
-    lengths = [sizes[axis] if lanes else counts[axis] for axis, lanes in split]
-    return _permute(x.reshape(*stack, *lengths), split, layout.physical_axes)
+    for axis in sorted(sizes, reverse=True):  # JAX follows an explicit sharding through one split at a time.
+        place = len(stack) + axis
+        x = x.reshape(*x.shape[:place], counts[axis], sizes[axis], *x.shape[place + 1 :])
+    return _permute(x, _split_axes(layout), layout.physical_axes)
 
 
 def to_logical(data: Any, layout: Layout, shape: Sequence[Any]) -> Any:
-    stack, physical = data.shape[: -len(layout.physical_axes)], layout.physical_shape(shape)
-    padded = [
-        physical[layout.physical_axis(axis)] * layout.blocks.get(axis, 1) for axis in range(layout.rank)
-    ]
-    x = _permute(data, layout.physical_axes, _split_axes(layout)).reshape(*stack, *padded)
+    x = _permute(data, layout.physical_axes, _split_axes(layout))
+    for axis in sorted(layout.blocks):
+        place = data.ndim - len(layout.physical_axes) + axis
+        x = x.reshape(*x.shape[:place], x.shape[place] * x.shape[place + 1], *x.shape[place + 2 :])
     return x[(..., *map(slice, shape))] if layout.ragged_axes(shape) else x
 
 

@@ -209,6 +209,12 @@ def _region_news(node: Node) -> Iterator[Match]:
 
 def _sentences(graph: Graph) -> dict[Node, list[str]]:
     regions = Regions(graph)
+    # A reduction over a whole image becomes a layer only by joining a region.
+    graph.notes["pools"] = {
+        unit.nodes[0]: unit.anchor
+        for unit in regions.units
+        if isinstance(unit, LayerUnit) and not unit.weights
+    }
     sentences: dict[Node, list[str]] = {}
     for region in regions.regions:
         count, layout = sum(not isinstance(unit, View) for unit in region), regions.layout_of(region[0])

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from jaxops.kernels import interrupts
 from jaxops.kernels.slots import Slot
 
-_DEFAULT_MEGABYTES = "48"
+_DEFAULT_MEGABYTES = "32"
 
 
 class Code(Protocol):
@@ -65,6 +65,6 @@ def _budget() -> int:
     text = os.getenv("JAXOPS_CACHE_MB") or _DEFAULT_MEGABYTES
     if not text.isdecimal():
         raise ValueError(
-            f"JAXOPS_CACHE_MB={text!r} is not a number of megabytes; use a whole one, such as 48"
+            f"JAXOPS_CACHE_MB={text!r} is not a number of megabytes; use a whole one, such as 32"
         )
     return int(text) * 10**6

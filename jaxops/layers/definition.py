@@ -4,12 +4,13 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxops.casting import saturating_cast
 from jaxops.layers.integer_products import in_float64
-from jaxops.layers.layer import Layer, Shape
+from jaxops.layers.layer import Layer, Shape, Slide
 from jaxops.layers.weights import unpack_weights
 from layouts import Layout
 from layouts.definition import to_logical, to_physical
@@ -42,7 +43,7 @@ def operand_shape(shape: Shape, layout: Layout) -> tuple[int, ...]:
     return tuple(1 if shape[each.axis] == 1 else length for each, length in physical)
 
 
-def compute(layer: Layer, *arguments: jax.Array, on_gpu: bool = False) -> jax.Array:
+def compute(layer: Layer, *arguments: jax.Array, sums_in_float64: bool = False) -> jax.Array:
     inputs, dtype = Inputs.of(layer, arguments), layer.post_ops.input_dtypes[0]
     x = to_logical(inputs.data, layer.source, layer.shape)
     if layer.is_scaled:
@@ -63,7 +64,12 @@ def compute(layer: Layer, *arguments: jax.Array, on_gpu: bool = False) -> jax.Ar
             feature_group_count=layer.groups,
             preferred_element_type=dtype,
         )
-        result = in_float64(convolve, x, weights) if on_gpu and layer.is_integer else convolve(x, weights)
+        if layer.slides == (Slide(), Slide()) and layer.groups == 1:
+            # vmap merges a convolution's batch with its own axis, for which XLA gathers a sharded batch.
+            product = f"nIhw,{layer.weights_order}->nOhw"
+            convolve = functools.partial(jnp.einsum, product, preferred_element_type=dtype)
+        is_widened = sums_in_float64 and layer.is_integer
+        result = in_float64(convolve, x, weights) if is_widened else convolve(x, weights)
     else:
         result = lax.reduce_window(
             x,

@@ -29,7 +29,7 @@ def apply_layer(layer: Layer, *arguments: Any) -> jax.Array:
 
 def _definition(layer: Layer, in_float64: bool = False) -> Callable[..., jax.Array]:
     def plain(*arguments: jax.Array) -> jax.Array:
-        function = functools.partial(compute, layer, on_gpu=in_float64)
+        function = functools.partial(compute, layer, sums_in_float64=in_float64)
         if split := next((each for x in arguments if any((each := jax.typeof(x).sharding).spec)), None):
             # JAX's types cannot follow every split through the definition, such as that of a matmul's rows.
             result = split.update(spec=typed_result_spec(layer, arguments))

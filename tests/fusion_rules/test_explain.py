@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import fusion_rules
 import jaxops
-from fusion_rules import DEFAULT_RULES, op, rule
+from fusion_rules import DEFAULT_RULES, op, optimize, rule
 from tests.fusion_rules.checks import conv, floats, resized
 from tests.fusion_rules.without_layers import explain
 
@@ -114,3 +115,12 @@ def test_users_names_stay_text():
     page = ElementTree.fromstring(report._repr_html_())
     assert not page.findall(".//{*}script") and len(page.findall(".//{*}b")) == 1
     assert name in "".join(page.itertext()) and "<b>&.py:1" in "".join(page.itertext())
+
+
+def test_a_jitted_result_of_optimize_is_explained_with_its_settings():
+    x, fast = (
+        floats(1, 5, 5, 3),
+        optimize(lambda x: jax.nn.relu(resized(x) * 2), rules=DEFAULT_RULES.only("fuse-scale")),
+    )
+    assert str(fusion_rules.explain(jax.jit(fast), x)) == str(fusion_rules.explain(fast, x))
+    assert fusion_rules.explain(jax.jit(fast), x).ops_after == 2

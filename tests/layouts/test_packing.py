@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import layouts
 from layouts import Blocked, Layout, pack, reorder, unpack
 from tests.layouts.oracle import FLAT, POSITIONS, VOLUMES, numbered, physical, with_junk
+from tests.meshes import split
 
 FSV16 = "b_fs_yx_fsv16"
 
@@ -160,3 +161,11 @@ X = np.zeros((2, 3, 4, 5), np.float32)
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_a_sharded_batch_can_be_blocked(rng, kind):
+    x, layout = rng.random((64, 20, 4, 4), np.float32), "bs_fs_yx_bsv16_fsv16"
+    blocked = pack(split(kind, x), layout, "bfyx")
+    np.testing.assert_array_equal(blocked.data, layouts.pack(x, layout, "bfyx").data)
+    np.testing.assert_array_equal(layouts.unpack(blocked), x)

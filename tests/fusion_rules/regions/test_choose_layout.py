@@ -223,7 +223,11 @@ def test_each_device_runs_the_kernels_on_its_part_of_the_batch(kind, order):
     sharded, placed = shared(kind, fn), split(kind, x)
     compiled = jax.jit(optimize(sharded)).lower(placed).compile()
     assert not collectives(compiled)
-    assert kernel_count(compiled) == 10 and "several devices" not in str(explain(sharded, placed))
+    assert (
+        kernel_count(compiled)
+        == sum(op.runs_as == "a generated kernel" for op in explain(sharded, placed).ops)
+        == 10
+    )
     assert_close(compiled(placed), jax.jit(fn)(x))
 
 
@@ -247,6 +251,13 @@ def test_sharded_rows_of_a_matmul_also_under_vmap_and_export(kind):
             jax.export.export(jax.jit(optimize(dense)))(split(kind, x[0])).call(split(kind, x[0])),
             dense(x[0]),
         )
+
+
+def test_vmap_around_a_matmul_gathers_no_batch():
+    w, x = np.asarray(floats(64, 48)), split("auto", floats(3, 8, 16, 64), 1)
+    compiled = jax.jit(jax.vmap(optimize(lambda x: jnp.tanh(x @ w)))).lower(x).compile()
+    assert not collectives(compiled)
+    assert_close(compiled(x), jnp.tanh(x @ w))
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])

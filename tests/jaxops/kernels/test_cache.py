@@ -113,5 +113,5 @@ def test_ctrl_c_waits_until_the_kernel_is_loaded():
 
 def test_a_bad_budget_is_named(monkeypatch):
     monkeypatch.setenv("JAXOPS_CACHE_MB", "1 GB")
-    with pytest.raises(ValueError, match=r"JAXOPS_CACHE_MB='1 GB'.*such as 48"):
+    with pytest.raises(ValueError, match=r"JAXOPS_CACHE_MB='1 GB'.*such as 32"):
         scaled(3)(X)
