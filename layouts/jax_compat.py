@@ -27,6 +27,7 @@ __all__ = [
     "eval_jaxpr",
     "instantiate_zeros",
     "is_exporting",
+    "is_offloaded",
     "is_partitioned",
     "is_staging",
     "is_undefined_primal",
@@ -105,6 +106,11 @@ def batch_to_front(x: jax.Array, batch_axis: int | None) -> jax.Array:
 
 def is_exporting(ctx: LoweringContext) -> bool:
     return bool(ctx.module_context.lowering_parameters.for_export)
+
+
+def is_offloaded(ctx: LoweringContext, platform: str) -> bool:
+    """Whether the program as a whole is compiled for another platform than this equation."""
+    return platform not in ctx.module_context.platforms
 
 
 def is_partitioned(ctx: LoweringContext) -> bool:

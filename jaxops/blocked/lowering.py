@@ -121,7 +121,7 @@ def _why_no_kernel(ctx: LoweringContext, call: Call, backend: str) -> str | None
     types = (*call.step.types, _result_type(ctx))
     if backend == "xla":
         return 'the backend is set to "xla"'
-    if reason := platforms.why_not_here(ctx) or platforms.why_unavailable("cpu"):
+    if reason := platforms.why_not_here(ctx, "cpu") or platforms.why_unavailable("cpu"):
         return reason
     if jax_compat.is_partitioned(ctx):
         return "XLA splits it over several devices"

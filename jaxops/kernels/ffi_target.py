@@ -28,7 +28,6 @@ from jaxops.kernels.ffi_layout import (
 from jaxops.kernels.ir.function import Function, Module
 from jaxops.kernels.ir.values import I64, Pointer, Value
 
-NAME = "jaxops_kernel"
 _NOT_LOADED = (
     "this executable calls a jaxops kernel that this process has not generated; lower the same function "
     "on the same kind of processor first, or compile it under jaxops.backend('xla')"
@@ -41,6 +40,7 @@ class FfiTarget:
     def __init__(self, platform: str, emit_run: Callable[[Record, Value], None], traits: int = 0) -> None:
         """`emit_run(frame, entry)` writes the code that runs a kernel, given the `entry` of its `Code`."""
         self._platform, self._emit_run, self._traits = platform, emit_run, traits
+        self._name = f"jaxops_{platform.lower()}_kernel"  # so that no handler gets another platform's code
         self._addresses: dict[str, int] = {}
         self._is_registered = False
         self._lock = threading.Lock()
@@ -53,7 +53,9 @@ class FfiTarget:
         keep(cache.lease(key, load))
         self._register()
         attributes = {"kernel": key, **{f"launch_{name}": value for name, value in launch.items()}}
-        return jax.ffi.ffi_call(NAME, results)(*inputs, **{k: np.int64(v) for k, v in attributes.items()})
+        return jax.ffi.ffi_call(self._name, results)(
+            *inputs, **{k: np.int64(v) for k, v in attributes.items()}
+        )
 
     def _register(self) -> None:
         """After an interrupt this may run twice, which XLA accepts if the addresses are the same."""
@@ -62,9 +64,9 @@ class FfiTarget:
             if not self._is_registered:
                 capsules = {k: jax.ffi.pycapsule(ctypes.c_void_p(v)) for k, v in self._addresses.items()}
                 state_type: Any = {name: capsules[name] for name in ("type_id", "type_info")}
-                jax.ffi.register_ffi_type(f"{NAME}_{self._platform}", state_type, self._platform)
+                jax.ffi.register_ffi_type(self._name, state_type, self._platform)
                 stages = {name: capsules[name] for name in ("instantiate", "execute")}
-                jax.ffi.register_ffi_target(NAME, stages, self._platform)
+                jax.ffi.register_ffi_target(self._name, stages, self._platform)
                 self._is_registered = True
 
     def _compile(self) -> dict[str, int]:

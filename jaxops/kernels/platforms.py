@@ -36,9 +36,13 @@ def why_unavailable(platform: str) -> str | None:
     return None
 
 
-def why_not_here(ctx: jax_compat.LoweringContext) -> str | None:
+def why_not_here(ctx: jax_compat.LoweringContext, platform: str) -> str | None:
     """Why the program that JAX is lowering cannot hold a kernel, if it cannot."""
-    return "an exported program cannot call generated code" if jax_compat.is_exporting(ctx) else None
+    if jax_compat.is_exporting(ctx):
+        return "an exported program cannot call generated code"
+    if jax_compat.is_offloaded(ctx, platform):
+        return "compute_on moves it off the program's platform"
+    return None
 
 
 def run_resize(keep: Keep, platform: str, problem: Problem, x: jax.Array, *operands: jax.Array) -> jax.Array:

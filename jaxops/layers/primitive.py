@@ -60,7 +60,7 @@ def _lower_in_float64(ctx: LoweringContext, *arguments: Any, layer: Layer) -> An
 
 
 def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
-    reason = platforms.why_not_here(ctx) or platforms.why_unavailable("cpu")
+    reason = platforms.why_not_here(ctx, "cpu") or platforms.why_unavailable("cpu")
     if not reason and (spread := Spread.at_lowering(ctx)):
         result: Any = ctx.avals_out[0]
         spec = logical_spec(

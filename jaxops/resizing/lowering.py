@@ -91,7 +91,7 @@ def _lower_on(
     **_: Any,
 ) -> Any:
     types: Any = ctx.avals_in
-    reason = platforms.why_not_here(ctx) or why_no_kernel(
+    reason = platforms.why_not_here(ctx, platform) or why_no_kernel(
         types[0], resampling=resampling, backend=backend, platform=platform, post_ops=post_ops
     )
 

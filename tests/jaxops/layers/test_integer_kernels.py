@@ -186,11 +186,11 @@ def test_few_channels_in_plain_layouts(source, channels):
     check(layer, lambda *arguments: apply_layer(layer, *arguments))
 
 
-@pytest.mark.parametrize("on_gpu", [False, True] if jax.default_backend() == "cpu" else [True])
+@pytest.mark.parametrize("sums_in_float64", [False, True] if jax.default_backend() == "cpu" else [True])
 @settings(max_examples=12)
 @given(layers(["dense", "grouped", "depthwise", "max"]))
-def test_the_definition(on_gpu, layer):
-    check(layer, jax.jit(lambda *arguments: compute(layer, *arguments, on_gpu=on_gpu)))
+def test_the_definition(sums_in_float64, layer):
+    check(layer, jax.jit(lambda *arguments: compute(layer, *arguments, sums_in_float64=sums_in_float64)))
 
 
 @pytest.mark.parametrize("groups", [1, 32])

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from jax.experimental import compute_on
 
 import jaxops
 from jaxops.kernels import cache, compiler, ffi_layout, platforms
@@ -238,6 +239,14 @@ def test_a_machine_without_the_driver_runs_the_definition(fake, monkeypatch):
     monkeypatch.setattr(driver, "_library", lambda: ctypes.CDLL("libjaxops-absent.so"))
     assert "driver is not usable" in platforms.why_unavailable("cuda")
     assert "jaxops_" not in lowered_for_cuda(resize)
+
+
+def test_work_that_a_gpu_program_moves_to_the_host_runs_the_definition(fake):
+    """The GPU's runtime knows nothing of the CPU's handlers."""
+    offload = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    on_host = offload(resize, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    assert "jaxops_" not in lowered_for_cuda(on_host)
+    np.testing.assert_array_equal(jax.jit(on_host)(X + 1).round(4), 1)
 
 
 def test_quantize_avoids_the_gpus_approximate_division(fake):
