@@ -35,8 +35,9 @@ def main(argv):
     if len(names) == 1:
         importlib.import_module(f"benchmarks.{names[0]}").main()
         return
+    plot = [f"--plot={workloads.PLOT.value}"] if workloads.PLOT.value else []
     for name in names:
-        subprocess.run([sys.executable, "-m", "benchmarks", name, *workloads.options()], check=True)
+        subprocess.run([sys.executable, "-m", "benchmarks", name, *workloads.options(), *plot], check=True)
 
 
 if __name__ == "__main__":

@@ -125,7 +125,9 @@ def compare_single_layers():
 
 def main():
     compare_single_layers()
-    peak = peak_rate()
+    peak = max(
+        peak_rate() for _ in range(10)
+    )  # Every share depends on it, so one slow spell must not set it.
     print(f"\nPeak: {peak / 1e6:.0f} billion multiply-adds a second. Winograd's method skips some.")
     for name in models.TRAINED:
         report_shares(name, peak)
