@@ -31,10 +31,12 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, context: AbstractMesh, result: Any, arguments: Iterable[Argument]) -> "Spread":
         """From the mesh that is set around the op, the type of its result, and the program's arguments."""
+        mesh = result.sharding.mesh if context.empty else context  # shard_map takes only the mesh that is set
+        if not mesh.empty and not automatic_axes(mesh):
+            return cls(mesh, [])  # The types tell all, and a model may have thousands of arguments to read.
         arguments = list(arguments)
-        # shard_map takes no other mesh than the one that is set. With `in_shardings`, no type has a mesh.
-        meshes = context, result.sharding.mesh, *(each.mesh.abstract_mesh for _, each in arguments)
-        mesh = next((each for each in meshes if not each.empty), context)
+        if mesh.empty:  # With `in_shardings`, no type has a mesh.
+            mesh = next((each.mesh.abstract_mesh for _, each in arguments if not each.mesh.empty), mesh)
         return cls(mesh, [each for each in arguments if each[1].mesh.shape_tuple == mesh.shape_tuple])
 
     @classmethod
