@@ -1,12 +1,12 @@
 """Applies rules to a graph. The refusals that are common to all rules are made here."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-from absl import logging
 
 from fusion_rules.bodies import inside
 from fusion_rules.definitions import Guard, Rule, wanted_captures
@@ -148,7 +148,7 @@ def _replace(rule: Rule, match: Match) -> Refusal | None:
     try:
         program = trace_replacement(old, replacement, inputs)
     except Exception as error:  # The program is valid as it stands, so it must keep working.
-        logging.warning(
+        logging.getLogger(__name__).warning(
             "The rule %r failed on %s, which stays as it is.", rule.name, mention(old), exc_info=True
         )
         return Refusal("traces", f"the replacement raised {type(error).__name__}: {error}")

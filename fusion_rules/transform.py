@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import inspect
+import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, overload
 
 import jax
-from absl import logging
 from jax.custom_derivatives import SymbolicZero
 
 import jaxops
@@ -86,7 +86,7 @@ class Optimization:
             result = self.fn(*args, **kwargs)  # Under jit this raises the same error, with a plain traceback.
             if reason not in self._warnings:
                 self._warnings.add(reason)
-                logging.warning("%r ran unoptimized: %s.", self.fn, reason)
+                logging.getLogger(__name__).warning("%r ran unoptimized: %s.", self.fn, reason)
             return result
         engine = self.engine(traced)
         with self.rewritten(traced, engine) as run:

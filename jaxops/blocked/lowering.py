@@ -5,12 +5,12 @@ ops in one pass. So consecutive elementwise ops share one kernel, and a chain th
 passes goes to XLA.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from absl import logging
 
 from jaxops.backends import current_backend
 from jaxops.blocked.producers import (
@@ -162,7 +162,7 @@ def _lower_kernel(ctx: LoweringContext, call: Call, kernel: runtime.Kernel) -> A
 
 
 def _lower_plain(ctx: LoweringContext, call: Call, reason: str) -> Any:
-    logging.vlog(1, "jaxops: %s runs as plain JAX, since %s", ctx.primitive, reason)
+    logging.getLogger(__name__).debug("jaxops: %s runs as plain JAX, since %s", ctx.primitive, reason)
     # XLA gets the whole chain: at most a reorder and an elementwise kernel lie behind each operand.
     for _ in range(2 if tagged_steps(ctx) else 0):
         call = absorbing(call, [kernel_call(ctx, value) for value in call.operands])

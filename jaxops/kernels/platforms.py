@@ -1,9 +1,9 @@
 """Where generated kernels can run, and the way in to each platform's generator."""
 
 import functools
+import logging
 
 import jax
-from absl import logging
 
 from jaxops.kernels import ffi_layout
 from jaxops.kernels.cpu import runtime as cpu_runtime
@@ -64,5 +64,5 @@ def _result_type(problem: Problem) -> jax.ShapeDtypeStruct:
 
 @functools.cache
 def _warn_once(reason: str) -> str:
-    logging.warning("jaxops runs its slower, plain JAX definitions: %s", reason)
+    logging.getLogger(__name__).warning("jaxops runs its slower, plain JAX definitions: %s", reason)
     return reason

@@ -1,13 +1,13 @@
 """The `layer` equation. Only the pass makes it, and the pass takes derivatives from the original program."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 
 from jaxops.derivatives import jvp_of, transpose_of
 from jaxops.kernels import platforms
@@ -72,7 +72,7 @@ def _lower_on_cpu(ctx: LoweringContext, *arguments: Any, layer: Layer) -> Any:
             return jax_compat.lower_function(ctx, kernels, *arguments)
         reason = spec
     if reason:
-        logging.vlog(1, "jaxops: %s runs as plain JAX, since %s", layer, reason)
+        logging.getLogger(__name__).debug("jaxops: %s runs as plain JAX, since %s", layer, reason)
         return _lower_in_float64(ctx, *arguments, layer=layer)
     return jax_compat.lower_function(ctx, _kernel(ctx, layer), *arguments)
 

@@ -1,11 +1,11 @@
 """Lowers a resize and its post-ops: to a generated kernel where one applies, or else to the definition."""
 
 import functools
+import logging
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 from jax.extend.core import Primitive
 
 from jaxops.fusion.post_ops import PostOps
@@ -111,6 +111,6 @@ def _lower_on(
             return jax_compat.lower_function(ctx, spread.on_each_shard(kernels, specs, spec), *args)
         reason = spec
     if reason:
-        logging.vlog(1, "jaxops: resize %s runs as plain JAX, since %s", resampling, reason)
+        logging.getLogger(__name__).debug("jaxops: resize %s runs as plain JAX, since %s", resampling, reason)
         return lower_resize(ctx, *args, resampling=resampling, post_ops=post_ops, on_gpu=platform == "cuda")
     return jax_compat.lower_function(ctx, kernels, *args)
