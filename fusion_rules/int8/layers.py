@@ -15,7 +15,7 @@ from fusion_rules.patterns import Match, pattern
 from fusion_rules.regions.anchors import as_anchor
 from fusion_rules.regions.finding import LAYER_DTYPES
 from fusion_rules.rules.choose_layout import fills_vectors
-from fusion_rules.rules.folding import Link, fold_batch_norm
+from fusion_rules.rules.folding import CAN_FOLD, Link, fold_batch_norm
 from fusion_rules.rules.integer_layers import along, has_int8_kernel, output_axes, sums_fit
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from layouts import jax_compat
@@ -147,6 +147,6 @@ def _open_checkpoint(node: Node, operands: list[jax.Array]) -> list[jax.Array]:
 
 def simplifications(rules: Sequence[Rule]) -> list[Rule]:
     """The rules that run before layers are measured or rounded. They leave constant weights constant."""
-    guarded = replace(fold_batch_norm, guards=(*fold_batch_norm.guards, constant_scales))
+    guarded = replace(fold_batch_norm, guards=(*CAN_FOLD, constant_scales))
     early = [guarded if each is fold_batch_norm else each for each in rules if each.stage <= Stage.SIMPLIFY]
     return [_open_checkpoint, _swap_matmul, *early]

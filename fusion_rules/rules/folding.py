@@ -187,10 +187,14 @@ def pays_off(anchor: Node, weights: Value, links: list[Link], weight_axes: dict[
     )
 
 
+# `to_int8` folds wherever these hold. Stored calibrations describe the weights that result.
+CAN_FOLD = (inference_statistics, no_activation_between, per_channel, float_weights, in_range, pays_off)
+
+
 @rule(
     "fold-batch-norm",
     scaled_anchor,
-    requires=[inference_statistics, no_activation_between, per_channel, float_weights, in_range, pays_off],
+    requires=CAN_FOLD,
     describe=lambda anchor, links: (
         f"{', '.join(label_of(link.node) for link in links)} folded into the weights of {mention(anchor)}"
     ),
