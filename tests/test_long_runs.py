@@ -2,10 +2,7 @@
 
 import gc
 import itertools
-import os
-import subprocess
 import sys
-import textwrap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,22 +16,9 @@ from fusion_rules import optimize
 from jaxops.kernels.cpu.targets import host_targets
 from tests.fusion_rules.checks import assert_close, conv, floats
 from tests.jaxops.resizing import oracle
+from tests.scripts import run_script
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about CPU kernels")
-
-
-def run_script(folder, text, **environment):
-    (folder / "script.py").write_text(textwrap.dedent(text))
-    run = subprocess.run(
-        [sys.executable, "script.py"],
-        cwd=folder,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert run.returncode == 0, run.stderr
-    return run.stdout.split()
 
 
 def test_sixteen_threads_compile_call_and_unload_at_once(monkeypatch):
@@ -149,14 +133,10 @@ def interrupted(function, step):
 
     def interrupt(frame, event, _):
         caller = frame.f_back if event == "call" else frame
-        is_loading = caller.f_code.co_filename.endswith(
-            ("/cache.py", "/compiler.py", "/slots.py", "/ffi_target.py")
+        is_ours = "jaxops/kernels" in caller.f_code.co_filename and caller.f_code.co_filename.endswith(
+            ("/cache.py", "/compiler.py", "/slots.py", "/ffi_target.py", "/interrupts.py")
         )
-        is_ours = (
-            is_loading
-            and "jaxops" in caller.f_code.co_filename
-            and frame.f_code.co_name not in ("__del__", "remove")
-        )
+        is_ours &= frame.f_code.co_name not in ("__del__", "remove", "_remove", "weakref_cb")
         if is_ours and event in ("call", "c_return") and next(calls) == step:
             raise KeyboardInterrupt
 
@@ -179,4 +159,4 @@ def test_an_interrupt_at_any_step_of_loading_a_kernel_leaves_everything_usable(m
             break
         assert (function(x) - np.float32(step + 0.5)).tolist() == [0, 1, 3, 4]
         jax.clear_caches()
-    assert step > 30
+    assert step > 15

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from jaxops.kernels import interrupts
+from jaxops.kernels.interrupts import uninterrupted
 from jaxops.kernels.slots import Slot
 
 _DEFAULT_MEGABYTES = "32"
@@ -38,10 +38,11 @@ _leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
+@uninterrupted
 def lease(key: int, load: Callable[[], Code]) -> Lease:
     """Makes executables find the code under `key`."""
     budget = _budget()
-    with _lock, interrupts.deferred():
+    with _lock:
         held = _leases.setdefault(key, Lease())
         if key not in _loaded:
             _loaded[key] = load(), Slot(key)

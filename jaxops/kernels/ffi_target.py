@@ -5,6 +5,7 @@ key's slot as the call's state, and XLA gives it back when it destroys the execu
 """
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.kernels import cache, compiler, interrupts, slots
+from jaxops.kernels import cache, compiler, slots
 from jaxops.kernels.ffi_layout import (
     CALL_FRAME,
     MAX_BUFFERS,
@@ -25,6 +26,7 @@ from jaxops.kernels.ffi_layout import (
     fail,
     integer_attribute,
 )
+from jaxops.kernels.interrupts import uninterrupted
 from jaxops.kernels.ir.function import Function, Module
 from jaxops.kernels.ir.values import I64, Pointer, Value
 
@@ -41,7 +43,6 @@ class FfiTarget:
         """`emit_run(frame, entry)` writes the code that runs a kernel, given the `entry` of its `Code`."""
         self._platform, self._emit_run, self._traits = platform, emit_run, traits
         self._name = f"jaxops_{platform.lower()}_kernel"  # so that no handler gets another platform's code
-        self._addresses: dict[str, int] = {}
         self._is_registered = False
         self._lock = threading.Lock()
 
@@ -51,16 +52,16 @@ class FfiTarget:
         """Calls the kernel with this `key`. XLA sorts attributes by name, and the key has to come first."""
         assert len(inputs) <= MAX_BUFFERS  # Handlers put the result in the place of the first, the tables.
         keep(cache.lease(key, load))
-        self._register()
+        if not self._is_registered:
+            self._register()
         attributes = {"kernel": key, **{f"launch_{name}": value for name, value in launch.items()}}
         return jax.ffi.ffi_call(self._name, results)(
             *inputs, **{k: np.int64(v) for k, v in attributes.items()}
         )
 
+    @uninterrupted
     def _register(self) -> None:
-        """After an interrupt this may run twice, which XLA accepts if the addresses are the same."""
-        with self._lock, interrupts.deferred():
-            self._addresses = self._addresses or self._compile()
+        with self._lock:
             if not self._is_registered:
                 capsules = {k: jax.ffi.pycapsule(ctypes.c_void_p(v)) for k, v in self._addresses.items()}
                 state_type: Any = {name: capsules[name] for name in ("type_id", "type_info")}
@@ -69,7 +70,9 @@ class FfiTarget:
                 jax.ffi.register_ffi_target(self._name, stages, self._platform)
                 self._is_registered = True
 
-    def _compile(self) -> dict[str, int]:
+    @functools.cached_property
+    def _addresses(self) -> dict[str, int]:
+        """XLA accepts a second attempt to register only with the same ones."""
         module = Module()
         self._emit_instantiate(module.function("instantiate", None, returns="i64"))
         self._emit_execute(module.function("execute", None, returns="i64"))

@@ -9,6 +9,7 @@ briefly at a mailbox, where the next kernel can hand it a job. Every wait has a 
 """
 
 import mmap
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -184,8 +185,11 @@ def _succeeds(api: Value, function: str, **arguments: Any) -> Value:
 
 
 def _advise_huge_pages(start: Value, size: Value) -> None:
-    """A large result is often fresh memory, and faulting it in by small pages costs more than the work."""
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
+    """A large result is often fresh memory, and faulting it in by small pages costs more than the work.
+
+    The advice stays with the memory. NumPy gives the same for each array this large, so its switch applies.
+    """
+    if not hasattr(mmap, "MADV_HUGEPAGE") or os.getenv("NUMPY_MADVISE_HUGEPAGE") == "0":
         return
     code = start.code
     with code.when(size >= 2 * _HUGE_PAGE):

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jaxops.kernels import compiler
-from jaxops.kernels.cpu import allocator
 from jaxops.kernels.cpu.dispatch import emit_dispatch
 from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
@@ -56,7 +55,6 @@ _TARGET = FfiTarget("cpu", emit_dispatch)
 
 def call(keep: Keep, kernel: Kernel, result: jax.ShapeDtypeStruct, *inputs: jax.Array) -> jax.Array:
     """Calls `kernel` from a lowering rule."""
-    allocator.expect_result(kernel.schedule.result_bytes)
     scratch = jax.ShapeDtypeStruct((kernel.schedule.workers, kernel.schedule.scratch_bytes), np.uint8)
     code = kernel.source, kernel.target.machine
     load = functools.partial(compiler.Library, *code, "kernel")

@@ -2,9 +2,12 @@
 
 import gc
 import pickle
+import queue
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import jax
 import numpy as np
@@ -99,16 +102,26 @@ deserialize_and_load(*pickle.load(sys.stdin.buffer))(numpy.float32([0, 4])).bloc
     assert run.returncode == 1 and b"lower the same function" in run.stderr
 
 
-def test_ctrl_c_waits_until_the_kernel_is_loaded():
+@pytest.mark.parametrize(("number", "times"), [(signal.SIGINT, 1), (signal.SIGINT, 3), (signal.SIGUSR1, 1)])
+def test_what_a_signal_handler_raises_waits_until_the_kernel_is_loaded(number, times):
+    key, handled = 100 * number + times, queue.SimpleQueue()
+
+    def interrupt(*_):
+        handled.put(True)
+        raise KeyboardInterrupt
+
     def load():
-        signal.raise_signal(signal.SIGINT)
+        for _ in range(times):
+            time.sleep(0.05)  # lets the caller get back to waiting
+            signal.pthread_kill(threading.main_thread().ident, number)
+            handled.get(timeout=60)
         return compiler.Library("define void @kernel() { ret void }", compiler.host_machine(), "kernel")
 
-    original = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    original = signal.signal(number, interrupt)
     with pytest.raises(KeyboardInterrupt):
-        cache.lease(1, load)
-    assert signal.signal(signal.SIGINT, original) is signal.default_int_handler
-    assert 1 in cache._loaded
+        cache.lease(key, load)
+    assert signal.signal(number, original) is interrupt
+    assert key in cache._loaded
 
 
 def test_a_bad_budget_is_named(monkeypatch):
