@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
+from jaxops.kernels.interrupts import uninterrupted
+
 _LINKER_BYTES = 170_000  # what a library takes beside its code, as measured
 
 
@@ -18,9 +20,20 @@ class Machine(NamedTuple):
     features: str = ""
 
 
+@functools.cache
+@uninterrupted
 def host_machine() -> Machine:
     """Any processor that could run this process, for code whose speed does not matter."""
     return Machine(llvm.get_process_triple(), "")
+
+
+@uninterrupted
+def host_features() -> set[str]:
+    """Those that LLVM detects in this processor, such as "+avx2"."""
+    try:
+        return {f"+{name}" for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot tell on every system.
+        return set()
 
 
 def fingerprint(source: str, machine: Machine) -> int:
@@ -70,6 +83,13 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
+def _features(machine: Machine) -> str:
+    """Before LLVM 22, AVX-512's widest registers are a separate feature, and LLVM aborts without it."""
+    if "+avx512f" in machine.features and llvm.llvm_version_info < (22,):
+        return f"{machine.features},+evex512"
+    return machine.features
+
+
 @contextlib.contextmanager
 def _optimized(source: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
     """Closes the module itself: after an exception, the collector might free its context first."""
@@ -79,7 +99,7 @@ def _optimized(source: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
     with (
         llvm.Target.from_triple(machine.triple).create_target_machine(
-            machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
+            machine.cpu, _features(machine), opt=2, reloc="pic", codemodel="small"
         ) as target,
         llvm.parse_assembly(source, llvm.create_context()) as module,
         llvm.create_pass_builder(target, options) as builder,

@@ -3,13 +3,13 @@
 import functools
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from jaxops.arguments import choice
-from jaxops.kernels.compiler import Machine
+from jaxops.kernels.compiler import Machine, host_features, host_machine
 from jaxops.kernels.ir.function import Function, Module
 
 
@@ -66,9 +66,10 @@ def _avx512_permutes() -> tuple[Permute, ...]:
 
 _X86 = "x86_64-unknown-linux-gnu"
 _BYTE_SHUFFLE = Permute(1, 16, ("x86.ssse3.pshuf.b.128",))
-_AVX2 = "+avx2,+fma,+f16c,+bmi2"
+_AVX2 = "+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe"  # what x86-64-v3 lets LLVM use
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 _BYTE_DOTS = {64: "+avx512vnni", 32: "+avxvnni", 16: "+dotprod"}  # by the width of a vector
+_CPU_INFO = Path("/proc/cpuinfo")
 _TABLE_LOOKUP = Permute(1, 16, tuple(f"aarch64.neon.tbl{count}.v16i8" for count in range(1, 5)))
 
 # Best first. Each machine lists the features that the target needs.
@@ -88,15 +89,17 @@ TARGETS = {
 @functools.cache
 def host_targets() -> dict[str, Target]:
     """The targets that this processor runs, best first."""
-    triple = llvm.get_process_triple()
+    triple = host_machine().triple
+    return targets_for(triple, host_features() | _features_that_llvm_misses(triple))
+
+
+def targets_for(triple: str, features: set[str]) -> dict[str, Target]:
+    """The targets that a processor with these features runs, best first."""
     if "windows" in triple:
         return {}
     if triple.startswith(("aarch64", "arm64")):
         neon = replace(TARGETS["neon"], machine=Machine(triple, "generic", "+neon"))
-        return {
-            "neon": neon.with_byte_dots() if "apple" in triple or "+dotprod" in _host_features() else neon
-        }
-    features = _host_features()
+        return {"neon": neon.with_byte_dots() if "+dotprod" in features else neon}
     targets = {}
     for name, target in TARGETS.items():
         needed = target.machine.features.split(",")
@@ -109,10 +112,13 @@ def host_targets() -> dict[str, Target]:
     return targets
 
 
-def _host_features() -> set[str]:
+def _features_that_llvm_misses(triple: str) -> set[str]:
+    """It asks an x86 processor itself, but passes on only some of what the system says of an Arm."""
+    if triple.startswith(("aarch64-apple", "arm64-apple")):
+        return {"+dotprod"}
     try:
-        return {f"+{name}" for name, present in llvm.get_host_cpu_features().items() if present}
-    except RuntimeError:  # LLVM cannot tell on every system.
+        return {"+dotprod"} if "asimddp" in _CPU_INFO.read_text(errors="replace").split() else set()
+    except OSError:
         return set()
 
 
