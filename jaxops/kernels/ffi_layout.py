@@ -1,6 +1,7 @@
 """The parts of XLA's FFI structs that generated handlers touch, checked against jaxlib's own header."""
 
 import functools
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops.kernels import c_header
 from jaxops.kernels.ir.function import Function
 from jaxops.kernels.ir.values import I64, U8, Pointer, Value
 
+API_VERSION = (0, 3)  # the one that this file describes
 METADATA_EXTENSION = 1
 ERROR_INTERNAL = 13
 STAGE_INSTANTIATE = 0
 COMMAND_BUFFER_COMPATIBLE = 1
 MAX_BUFFERS = 66  # the inputs and the result that handlers have room for
 
+CONSTANTS = {
+    "Extension_Metadata": METADATA_EXTENSION,
+    "Error_Code_INTERNAL": ERROR_INTERNAL,
+    "ExecutionStage_INSTANTIATE": STAGE_INSTANTIATE,
+    "HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE": COMMAND_BUFFER_COMPATIBLE,
+}
 STRUCTS: dict[str, np.dtype] = {}
 
 
@@ -85,34 +94,42 @@ _versioned("Future_SetAvailable_Args", future="i8")
 def header() -> str:
     """The text of XLA's header without comments, or nothing if jaxlib has none."""
     path = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    return re.sub(r"//.*", "", path.read_text()) if path.exists() else ""
-
-
-def api_version(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", text)))
+    return c_header.without_comments(path) if path.exists() else ""
 
 
 @functools.cache
 def why_unknown(text: str) -> str | None:
-    """How the header `text` differs from the layouts above, if it does."""
-    version = api_version(text)
-    if len(version) != 2 or version[0] != 0:
-        return f"XLA's FFI has version {'.'.join(map(str, version)) or 'unknown'}, and jaxops knows 0.x"
+    """How the header `text` differs from the description above, if it does."""
+    major, minor = (c_header.constant(text, f"XLA_FFI_API_{part}") for part in ("MAJOR", "MINOR"))
+    if major is None or minor is None:
+        return "jaxlib has no header that gives the version of XLA's FFI"
+    if major != API_VERSION[0] or minor < API_VERSION[1]:
+        return f"XLA's FFI has version {major}.{minor}, and jaxops speaks {API_VERSION[0]}.{API_VERSION[1]}"
+    for name, value in CONSTANTS.items():
+        if c_header.constant(text, f"XLA_FFI_{name}") != value:
+            return f"XLA's FFI constant {name} has changed"
+    text = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", r"void* \1", text)
     for name, struct in STRUCTS.items():
-        declared = _declared_fields(text, name)
-        for position, field in enumerate(struct.names or ()):
-            c_type, c_name = declared[position] if position < len(declared) else ("", "")
-            is_wide = "*" in c_type or c_type in ("size_t", "int64_t")
-            if is_wide != (struct[field] == np.int64) or not (field == c_name or field.startswith("_")):
-                return f"XLA's FFI struct {name} has changed at field {field}"
+        is_ours = name.endswith("_Args") or struct is TYPE_INFO  # XLA wants all of a struct that we allocate.
+        if field := _changed_field(text, f"XLA_FFI_{name}", struct, may_grow=not is_ours):
+            return f"XLA's FFI struct {name} has changed at field {field}"
     return None
 
 
-def _declared_fields(text: str, name: str) -> list[tuple[str, str]]:
-    body = re.search(rf"struct XLA_FFI_{name} {{(.*?)}}", text, re.DOTALL)
-    fields = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", r"void* \1", body[1] if body else "")
-    fields = re.sub(r"\(\*(\w+)\)\(.*?\)", r"* \1", fields)  # a pointer to a function
-    return re.findall(r"\s*([^;]*?)\s*(\w+);", fields)
+def _changed_field(text: str, c_type: str, struct: np.dtype, *, may_grow: bool) -> str | None:
+    """The first field that differs. An embedded struct may not grow, as that moves whatever follows it."""
+    names, declared = struct.names or (), c_header.fields(text, c_type)
+    for name, field in itertools.zip_longest(names, declared[: len(names)] if may_grow else declared):
+        if name is None:
+            return field.name
+        if field is None or not (name == field.name or name.startswith("_")):
+            return name
+        if struct[name].names:
+            if inner := _changed_field(text, field.type, struct[name], may_grow=False):
+                return f"{name}.{inner}"
+        elif c_header.scalar_bytes(text, field.type) != struct[name].itemsize:
+            return name
+    return None
 
 
 class Record:
@@ -155,7 +172,7 @@ def answer_metadata_query(frame: Record, traits: int, state_type: Pointer) -> No
         query = Record(frame["extension_start"], METADATA_QUERY)
         with code.when(query["extension_base"]["type"].equals(METADATA_EXTENSION)):
             metadata = Record(query["metadata"], METADATA)
-            major, minor = api_version(header())
+            major, minor = API_VERSION
             metadata["api_version"].update(
                 struct_size=VERSION.itemsize, extension_start=0, major_version=major, minor_version=minor
             )
