@@ -4,6 +4,7 @@ import functools
 import logging
 
 import jax
+from jax.extend.backend import backends
 
 from jaxops.kernels import ffi_layout
 from jaxops.kernels.cpu import runtime as cpu_runtime
@@ -23,7 +24,8 @@ MAX_INPUTS = ffi_layout.MAX_BUFFERS - 3  # leaves room for the result, and a lay
 
 def why_unavailable(platform: str) -> str | None:
     """Why no kernel runs on this platform of this machine, if none does."""
-    platform = "cuda" if platform == "gpu" else platform  # as JAX's devices call it
+    if platform == "gpu":
+        platform = _gpu_platform()
     if platform not in KERNEL_PLATFORMS:
         return f"there are no kernels for the {platform} platform"
     if reason := ffi_layout.why_unknown(ffi_layout.header()):
@@ -56,6 +58,11 @@ def run_resize(keep: Keep, platform: str, problem: Problem, x: jax.Array, *opera
         inputs = x, *map(jax.numpy.broadcast_to, operands, plan.problem.operand_shapes)
         x = cuda_runtime.call(keep, write_kernel(plan, gpu), _result_type(plan.problem), *inputs)
     return x
+
+
+def _gpu_platform() -> str:
+    """JAX's devices say "gpu" whoever made them. The name of their backend tells CUDA from ROCm."""
+    return next((name for name, backend in backends().items() if backend.platform == "gpu"), "cuda")
 
 
 def _result_type(problem: Problem) -> jax.ShapeDtypeStruct:

@@ -14,6 +14,7 @@ import pytest
 from jax.experimental import compute_on
 
 import jaxops
+from fusion_rules import explain
 from jaxops.kernels import cache, compiler, ffi_layout, platforms
 from jaxops.kernels.cuda import driver, runtime
 from jaxops.kernels.ir.function import Module
@@ -239,6 +240,20 @@ def test_a_machine_without_the_driver_runs_the_definition(fake, monkeypatch):
     monkeypatch.setattr(driver, "_library", lambda: ctypes.CDLL("libjaxops-absent.so"))
     assert "driver is not usable" in platforms.why_unavailable("cuda")
     assert "jaxops_" not in lowered_for_cuda(resize)
+
+
+@pytest.mark.parametrize("platform", ["rocm", "oneapi"])
+def test_another_makers_gpu_is_not_asked_for_nvidias_driver(monkeypatch, caplog, platform):
+    backends = {"cpu": SimpleNamespace(platform="cpu"), platform: SimpleNamespace(platform="gpu")}
+    monkeypatch.setattr(platforms, "backends", lambda: backends, raising=False)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert f"no kernels for the {platform} platform" in str(explain(resize, X))
+    assert "NVIDIA" not in caplog.text
+
+
+def test_a_program_for_rocm_runs_the_definition(fake):
+    assert "jaxops_" not in jax.jit(resize).trace(X).lower(lowering_platforms=("rocm",)).as_text()
+    assert not fake.loaded
 
 
 def test_work_that_a_gpu_program_moves_to_the_host_runs_the_definition(fake):
