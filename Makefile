@@ -26,7 +26,7 @@ lint: $(call extras,lint)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(call extras,demo models notebooks peers nncf tensorflow)
+bench: $(call extras,bench demo models notebooks peers nncf tensorflow)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(call extras,test)

@@ -1,5 +1,6 @@
 """Trains a small segmentation head through a resize, on several processes that share each batch.
 
+    pip install absl-py
     python examples/train_distributed.py                  # starts two processes on this machine
     python examples/train_distributed.py --processes=1    # the same losses, from one
 

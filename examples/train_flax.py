@@ -1,6 +1,6 @@
 """Trains a small segmentation model through two resizes, with Flax nnx and Optax, in bfloat16.
 
-pip install flax optax
+pip install absl-py flax optax
 python examples/train_flax.py [--steps 100]
 """
 
