@@ -136,7 +136,7 @@ def interrupted(function, step):
         is_ours = "jaxops/kernels" in caller.f_code.co_filename and caller.f_code.co_filename.endswith(
             ("/cache.py", "/compiler.py", "/slots.py", "/ffi_target.py", "/interrupts.py")
         )
-        is_ours &= frame.f_code.co_name not in ("__del__", "remove", "_remove", "weakref_cb")
+        is_ours &= frame.f_code.co_name not in ("__del__", "remove")
         if is_ours and event in ("call", "c_return") and next(calls) == step:
             raise KeyboardInterrupt
 
@@ -160,3 +160,25 @@ def test_an_interrupt_at_any_step_of_loading_a_kernel_leaves_everything_usable(m
         assert (function(x) - np.float32(step + 0.5)).tolist() == [0, 1, 3, 4]
         jax.clear_caches()
     assert step > 15
+
+
+def test_a_storm_of_interrupts_leaves_no_lock_held(tmp_path):
+    """Real signals also land inside the standard library, while a thread starts or is waited for."""
+    script = """
+        import random, signal, jaxops, numpy
+        from jaxops.kernels.interrupts import uninterrupted
+
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        for _ in range(10_000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 2e-4))
+                uninterrupted(int)()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+        print(*jaxops.resize(numpy.uint8([0, 4]), 4))
+    """
+    assert run_script(tmp_path, script) == ["0", "1", "3", "4"]
