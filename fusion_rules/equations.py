@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, primitives, subjaxprs
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 import jaxops
 import layouts
 from jaxops.fusion.post_ops import ELEMENTWISE, ElementwiseOp, NotElementwise, PostOps
-from layouts.jax_compat import ShapedArray, placement
+from layouts.jax_compat import ShapedArray, as_classic, placement
 
 # The ops that do a network's real work, with the word that reports use for each.
 ANCHORS = {
@@ -66,9 +66,10 @@ def nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """The equations of `jaxpr` and of the bodies in it, with a repeated body once."""
     pending, seen = [jaxpr], {jaxpr}
     while pending:
-        current = pending.pop()
-        yield from current.eqns
-        unseen = [each for each in dict.fromkeys(subjaxprs(current)) if each not in seen]
+        eqns = list(map(as_classic, pending.pop().eqns))
+        yield from eqns
+        bodies = dict.fromkeys(body for eqn in eqns for body in jaxprs_in_params(eqn.params))
+        unseen = [each for each in bodies if each not in seen]
         seen.update(unseen)
         pending += unseen
 

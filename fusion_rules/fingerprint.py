@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from layouts import jax_compat
+
 # These matter only to grad and vmap, and are new objects in every trace.
 _TRANSFORMATION_PARAMS = {
-    "custom_jvp_call": ("jvp_jaxpr_fun",),
-    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "custom_jvp_call": ("jvp_jaxpr_fun", "hijax"),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees", "hijax"),
     "custom_vmap_call": ("rule",),
-    "remat2": ("policy",),
+    "name": ("hijax",),
+    "remat2": ("policy", "hijax"),
 }
 
 
@@ -29,16 +32,16 @@ def fingerprint(program: ClosedJaxpr, *, with_consts: bool = False) -> Hashable:
 class _Fingerprints:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}  # of distinct bodies, so that a repeated one appears once
-        self._seen: dict[int, int] = {}
+        self._seen: dict[Jaxpr, int] = {}
 
     def of_jaxpr(self, jaxpr: Jaxpr) -> Hashable:
         self._number(jaxpr)
         return tuple(self._numbers)
 
     def _number(self, jaxpr: Jaxpr) -> int:
-        if id(jaxpr) not in self._seen:
-            self._seen[id(jaxpr)] = self._numbers.setdefault(self._equations(jaxpr), len(self._numbers))
-        return self._seen[id(jaxpr)]
+        if jaxpr not in self._seen:
+            self._seen[jaxpr] = self._numbers.setdefault(self._equations(jaxpr), len(self._numbers))
+        return self._seen[jaxpr]
 
     def _equations(self, jaxpr: Jaxpr) -> Hashable:
         places = {var: place for place, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
@@ -47,7 +50,7 @@ class _Fingerprints:
         def read(atom: Any) -> Hashable:
             return (atom.aval, _of_array(atom.val)) if isinstance(atom, Literal) else places[atom]
 
-        for index, eqn in enumerate(jaxpr.eqns):
+        for index, eqn in enumerate(map(jax_compat.as_classic, jaxpr.eqns)):
             ignored = _TRANSFORMATION_PARAMS.get(eqn.primitive.name, ())
             params = [(key, self._of_param(each)) for key, each in eqn.params.items() if key not in ignored]
             parts.append((eqn.primitive, eqn.ctx, tuple(map(read, eqn.invars)), tuple(sorted(params))))

@@ -78,7 +78,7 @@ def _read(
         literal.is_literal = not literal.ndim
         return literal
 
-    for eqn in program.jaxpr.eqns:
+    for eqn in map(jax_compat.as_classic, program.jaxpr.eqns):
         operands, source_info = list(map(read, eqn.invars)), locate(eqn)
         is_entered = not whole and equations.name_of(eqn) == eqn.primitive.name
         if is_entered and not graph.keeps_jits and equations.is_plain_jit(eqn):
@@ -90,6 +90,7 @@ def _read(
             node = Node(graph, eqn, operands, source_info)
             if is_entered:
                 node.bodies = [inside(node, partial(_read_body, node, body)) for body in bodies_of(eqn)]
+            graph.is_changed |= jax_compat.needs_rebinding(eqn)
             nodes.append(node)
             results = node.outputs
         values.update(zip(eqn.outvars, results, strict=True))

@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 import jax
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim, min_dim
 from jax.extend.backend import register_backend_cache
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, primitives, unsafe_am_i_under_a_jit_DO_NOT_USE
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    primitives,
+    unsafe_am_i_under_a_jit_DO_NOT_USE,
+)
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
@@ -19,6 +26,7 @@ __all__ = [
     "Tracer",
     "Zero",
     "argument_shardings",
+    "as_classic",
     "as_closed",
     "batch_to_front",
     "cached",
@@ -35,6 +43,7 @@ __all__ = [
     "lower_function",
     "max_dim",
     "min_dim",
+    "needs_rebinding",
     "placement",
     "register_lowering",
     "scan_const_count",
@@ -64,6 +73,8 @@ def define_primitive(
     """A primitive with one result. Each rule has the signature that JAX's registry for it expects."""
     primitive = Primitive(name)
     primitive.def_abstract_eval(abstract_eval)
+    # JAX would otherwise try to expand an equation that has a hijax op in a jaxpr among its parameters.
+    primitive.is_high = lambda *avals, **params: False  # type: ignore[method-assign]
 
     @primitive.def_impl
     def run_eagerly(*args: Any, **params: Any) -> Any:
@@ -172,3 +183,94 @@ def scan_const_count(params: dict[str, Any]) -> int:
 def placement(eqn: Any) -> tuple[Any, Any]:
     """What `compute_on` and `set_xla_metadata` say of an equation. Newer releases make the first a call."""
     return getattr(eqn.ctx, "compute_type", None), eqn.ctx.xla_metadata or None
+
+
+def as_classic(eqn: JaxprEqn) -> JaxprEqn:
+    """The equation as it reads without `jax_custom_jvp3`, `jax_custom_vjp3` and `jax_remat3`.
+
+    Under those flags JAX records one primitive for them all, with a "hijax" object as its parameter. The
+    result has the classic name and body, and keeps that object as `hijax`, so binding it loses no rule.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn
+    op = unbatched = eqn.params["_prim"]
+    while type(unbatched).__name__ == "VmapOf":
+        unbatched = unbatched.prim
+    params: dict[str, Any]
+    match type(unbatched).__name__:
+        case "CustomJVPTraced":
+            primitive, params = _CUSTOM_JVP, {"call_jaxpr": _primal_body(eqn, unbatched)}
+        case "CustomVJPTraced":
+            primitive = _CUSTOM_VJP if jax.__version_info__ >= (0, 12) else _REWRAPPED_VJP
+            params = {"call_jaxpr": _primal_body(eqn, unbatched)}
+        case "RematTraced":
+            primitive, params = _CHECKPOINT, {"prevent_cse": True, **op.params}
+        case "CheckpointName" | "CheckpointNameFwd":
+            primitive, params = _CHECKPOINT_NAME, {"name": unbatched.name}
+        case _:
+            return eqn
+    return eqn.replace(primitive=primitive, params={**params, "hijax": op})
+
+
+def needs_rebinding(eqn: JaxprEqn) -> bool:
+    """Whether this result of `as_classic` has derivatives that the equation it came from lacks."""
+    return eqn.primitive is _REWRAPPED_VJP
+
+
+def _primal_body(eqn: JaxprEqn, unbatched: Any) -> ClosedJaxpr:
+    """What a hijax call with a custom derivative computes, as a function of the equation's operands."""
+    op, body = eqn.params["_prim"], unbatched.traced.jaxpr
+    if op is unbatched and len(body.in_avals) == len(eqn.invars):
+        return body
+
+    def expanded(*operands: Any) -> Any:
+        return op.expand(*op.in_tree.unflatten(operands))
+
+    with eqn.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+        manual_axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+        program = jax.make_jaxpr(expanded, axis_env=manual_axes)(*op.in_avals_flat)
+    named = program.jaxpr.debug_info._replace(func_src_info=body.jaxpr.debug_info.func_src_info)
+    return ClosedJaxpr(program.jaxpr.replace(debug_info=named), program.consts)
+
+
+class _StandIn(Primitive):
+    """Has the name of a classic primitive, and applies a hijax op when it is bound. No trace records it."""
+
+    def __init__(self, name: str, apply: Callable[..., Any], *, multiple_results: bool = True) -> None:
+        super().__init__(name)
+        self.bind, self.multiple_results = apply, multiple_results  # type: ignore[method-assign]
+
+
+def _call_custom(*operands: Any, hijax: Any, call_jaxpr: ClosedJaxpr) -> list[Any]:
+    return hijax.out_tree.flatten_up_to(hijax(*hijax.in_tree.unflatten(operands)))
+
+
+def _call_in_classic_vjp(*operands: Any, hijax: Any, call_jaxpr: ClosedJaxpr) -> list[Any]:
+    """Our rules reach `grad` through `jvp`, which early hijax lacks for all but the plainest custom_vjp."""
+    call = functools.partial(_call_custom, hijax=hijax, call_jaxpr=call_jaxpr)
+
+    def primal(*operands: Any) -> list[Any]:
+        return eval_jaxpr(call_jaxpr.jaxpr, call_jaxpr.consts, *operands)
+
+    primal.__name__ = primal.__qualname__ = call_jaxpr.jaxpr.debug_info.func_name
+    classic: Any = object.__new__(jax.custom_vjp)  # The class itself would heed the flag.
+    classic.__init__(primal)
+    classic.defvjp(functools.partial(jax.vjp, call), lambda pull_back, cotangents: pull_back(cotangents))
+    return classic(*operands)
+
+
+def _call_checkpoint(*operands: Any, hijax: Any, jaxpr: Any, **settings: Any) -> list[Any]:
+    known = {name: value for name, value in settings.items() if name in hijax.params}
+    return type(hijax)(as_closed(jaxpr), **known)(*operands)
+
+
+def _name_for_checkpoint(x: Any, *, hijax: Any, name: str) -> Any:
+    return type(hijax)(name, jax.typeof(x))(x)
+
+
+_CUSTOM_JVP = _StandIn("custom_jvp_call", _call_custom)
+_CUSTOM_VJP = _StandIn("custom_vjp_call", _call_custom)
+_REWRAPPED_VJP = _StandIn("custom_vjp_call", _call_in_classic_vjp)
+_CHECKPOINT = _StandIn("remat2", _call_checkpoint)
+_CHECKPOINT_NAME = _StandIn("name", _name_for_checkpoint, multiple_results=False)
