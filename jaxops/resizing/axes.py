@@ -26,11 +26,21 @@ def implied_axes(
             f"{call} does not match the spatial axes {spatial} of logical shape {shape}; "
             "give one entry for each, or pass axes"
         )
+    if count is None and rank == 2 and not _may_be_a_signal(shape):
+        return 0, 1
     resized = 2 if count is None else count
     if 0 < resized < rank and (count is not None or rank <= 4) and _ends_in_colour(shape):
         return tuple(range(rank - 1 - resized, rank - 1))
     if resized > rank and count is not None:
         raise ValueError(f"{call} has {count} entries, but x has shape {shape}; give one per resized axis")
+    if rank == 2:
+        both = call if count is None else "(height, width)"
+        raise ValueError(
+            f"axes is needed, as {call} does not say which axes of shape {shape} to resize:"
+            f"\n  a grey image:   resize(x, {both}, axes=(0, 1))"
+            f"\n  channels first: resize(x, {call}, axes=(1,))"
+            f"\n  channels last:  resize(x, {call}, axes=(0,))"
+        )
     resized = max(min(resized, rank), 1)
     label = "channels first" if resized < rank else "no channels"
     calls = f"\n  {label}: resize(x, {call}, axes={tuple(range(rank - resized, rank))})"
@@ -44,6 +54,12 @@ def pillow_axes(x: Any) -> tuple[int, ...] | None:
     if not pillow_modes(x):
         return None
     return (1, 2) if isinstance(x, list | tuple) else (0, 1)
+
+
+def _may_be_a_signal(shape: tuple[Length, ...]) -> bool:
+    """Whether an array of rank 2 is as likely to be stereo sound, or a list of points, as a grey image."""
+    length = shape[0]
+    return _ends_in_colour(shape) and (not isinstance(length, int) or length > _SHORT_AXIS)
 
 
 def _ends_in_colour(shape: tuple[Length, ...]) -> bool:

@@ -54,10 +54,11 @@ def resize(
         Gradients flow to it; every other argument is static.
       size: the new length of each resized axis.
       scale: instead of `size`, a factor for each resized axis, or one for them all.
-        A length becomes `floor(length * scale + 1e-6)`.
+        A length becomes `floor(length * scale + 1e-6)`, and it is an error if that empties an axis.
       axes: the axes to resize. The default is all of them if `size` has an entry for each, or else
         the spatial axes of a `Blocked` or a Pillow image, or those just before a last axis that is plainly
-        colour: at most 4 long, and shorter than its neighbour. Any other layout needs `axes`.
+        colour: at most 4 long, and shorter than its neighbour. One number as `scale` resizes both axes
+        of a grey (H, W) image. Any other layout needs `axes`.
       mode: "nearest", "linear", "cubic", "lanczos3", "lanczos5" or "area". As in jax.image, "bilinear" and
         "trilinear" mean "linear", and "bicubic" and "tricubic" mean "cubic".
       antialias: whether to widen the filter on an axis that shrinks. Nearest and area have no filter.
@@ -142,7 +143,13 @@ def _new_lengths(
 def _scaled(length: Length, factor: float) -> Length:
     if isinstance(length, int):
         require_short(f"scale={factor} on length {length}", length * factor)
-        return math.floor(length * factor + 1e-6)
+        scaled = math.floor(length * factor + 1e-6)
+        if length and not scaled:
+            raise ValueError(
+                f"scale={factor} leaves nothing of an axis of length {length}; "
+                f"use a scale of at least 1/{length}, or pass size"
+            )
+        return scaled
     ratio = Fraction(factor).limit_denominator(1000)
     if not math.isclose(ratio, factor, rel_tol=1e-15):
         raise ValueError(

@@ -123,3 +123,8 @@ def test_gradient_of_a_mirrored_crop(backend):
     basis = np.eye(x.size, dtype=np.float32).reshape(-1, *x.shape)
     matrix = evaluated(x=basis, axes=[1, 2], **options)
     assert_within(gradient, np.tensordot(matrix, cotangent).reshape(x.shape), 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_scale_may_empty_an_axis_as_in_onnx(mode):
+    check(x=noise((20, 30)), scales=np.float32([0.01, 1]), mode=mode)

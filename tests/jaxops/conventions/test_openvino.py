@@ -161,3 +161,8 @@ def test_blocked_input(backend):
     options = {"mode": "cubic", "sizes": (13, 5), "axes": (2, 3), "pads_end": (0, 1, 1, 0)}
     resized = interpolate(layouts.pack(x, "b_fs_yx_fsv16", "bfyx"), **options)
     assert_within(layouts.unpack(resized), interpolate(x, **options), 1e-5)
+
+
+def test_a_scale_may_empty_an_axis_as_in_openvino():
+    x, options = noise((1, 1, 20, 30)), {"mode": "linear", "scales": [0.01, 1], "axes": [2, 3]}
+    assert_within(interpolate(x, **options), openvino_result(x, on_cpu=True, **options), 0)

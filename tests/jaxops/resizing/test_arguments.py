@@ -16,6 +16,12 @@ def result_shape(shape, *args, **options):
     ("shape", "options", "expected"),
     [
         ((20, 30), {"size": (4, 5)}, (4, 5)),
+        ((20, 30), {"scale": 0.5}, (10, 15)),
+        ((20, 30), {"scale": np.float32(2)}, (40, 60)),
+        ((6, 4), {"scale": 0.5}, (3, 2)),
+        ((2, 300), {"scale": 0.5}, (1, 150)),
+        ((0, 30), {"scale": 0.5}, (0, 15)),
+        ((49,), {"scale": 1 / 49}, (1,)),
         ((20, 30, 3), {"size": (4, 5)}, (4, 5, 3)),
         ((2, 20, 30, 4), {"size": np.array([4, 5])}, (2, 4, 5, 4)),
         ((2, 8, 8, 3), {"scale": 2}, (2, 16, 16, 3)),
@@ -39,6 +45,17 @@ def test_a_layout_is_never_guessed(shape, options):
         result_shape(shape, **options)
 
 
+@pytest.mark.parametrize(("shape", "options"), [((48000, 2), {"scale": 0.5}), ((20, 30), {"size": 7})])
+def test_rank_2_with_two_meanings_shows_both_calls(shape, options):
+    with pytest.raises(ValueError, match=r"(?s)grey image.*axes=\(0, 1\).*channels last.*axes=\(0,\)"):
+        result_shape(shape, **options)
+
+
+def test_one_scale_for_a_grey_image_of_symbolic_size():
+    height, width = shape = jax.export.symbolic_shape("h, w")
+    assert result_shape(shape, scale=2) == (2 * height, 2 * width)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -50,6 +67,9 @@ def test_a_layout_is_never_guessed(shape, options):
         ({"size": (4, 5), "axes": 0}, ValueError, "one entry per resized axis"),
         ({"scale": float("nan")}, ValueError, "scale=nan.*positive and finite"),
         ({"scale": 10**400}, ValueError, "scale is too large for a float"),
+        ({"scale": 0.04}, ValueError, "scale=0.04 leaves nothing of an axis of length 20.*at least 1/20"),
+        ({"scale": (1, 0.01)}, ValueError, "scale=0.01 leaves nothing of an axis of length 30"),
+        ({"scale": 0.25, "axes": -1}, ValueError, "leaves nothing of an axis of length 3"),
         ({"scale": (2, 0)}, ValueError, "positive and finite"),
         ({"scale": "2"}, TypeError, "scale='2'.*number"),
         ({"size": (4, 5), "axes": (0, -3)}, ValueError, "repeats"),
