@@ -64,22 +64,26 @@ def torch_rows():
 
 def pillow_rows():
     with ThreadPoolExecutor(THREADS) as pool:  # Pillow resizes on one thread, but releases the GIL.
-        for dtype, shape, size, name in [
-            ("uint8", (4, 1080, 1920, 3), (224, 224), "bilinear"),
-            ("uint8", (8, 375, 500, 3), (341, 256), "bicubic"),
-            ("uint8", (2, 540, 960, 3), (1920, 1080), "lanczos"),
-            ("uint8", (4, 720, 1280, 1), (640, 384), "bicubic"),
-            ("uint8", (4, 720, 1280, 1), (500, 333), "nearest"),
-            ("uint8", (2, 1024, 1024, 4), (300, 300), "bicubic"),
-            ("uint8", (2, 256, 256, 4), (700, 700), "bilinear"),
-            ("float32", (4, 480, 640, 1), (256, 192), "bicubic"),
+        for dtype, shape, size, name, gap in [
+            ("uint8", (4, 1080, 1920, 3), (224, 224), "bilinear", None),
+            ("uint8", (8, 375, 500, 3), (341, 256), "bicubic", None),
+            ("uint8", (2, 540, 960, 3), (1920, 1080), "lanczos", None),
+            ("uint8", (4, 720, 1280, 1), (640, 384), "bicubic", None),
+            ("uint8", (4, 720, 1280, 1), (500, 333), "nearest", None),
+            ("uint8", (2, 1024, 1024, 4), (300, 300), "bicubic", None),
+            ("uint8", (2, 256, 256, 4), (700, 700), "bilinear", None),
+            ("uint8", (4, 3000, 4000, 3), (256, 192), "bicubic", 2.0),
+            ("float32", (4, 480, 640, 1), (256, 192), "bicubic", None),
         ]:
             x = noise(dtype, *shape)
             images = [Image.fromarray(image.squeeze()) for image in x]
-            resize = partial(Image.Image.resize, size=size, resample=Image.Resampling[name.upper()])
+            resize = partial(
+                Image.Image.resize, size=size, resample=Image.Resampling[name.upper()], reducing_gap=gap
+            )
             way = (lambda resize=resize, images=images: list(pool.map(resize, images)), np.array)
-            ours = partial(conventions.pillow_resize, size=size, resample=name)
-            yield (size[::-1], name), ours, x, 0 if dtype == "uint8" else 1e-4, [way]
+            ours = partial(conventions.pillow_resize, size=size, resample=name, reducing_gap=gap)
+            title = (size[::-1], name, "reducing_gap") if gap else (size[::-1], name)
+            yield title, ours, x, 0 if dtype == "uint8" else 1e-4, [way]
 
 
 def opencv_rows():

@@ -35,7 +35,12 @@ _THINNEST_OVERLAP = 1e-3
 
 
 def opencv_resize(
-    src: Any, dsize: Sequence[int] | None, fx: float = 0, fy: float = 0, interpolation: str | int = "linear"
+    src: Any,
+    dsize: Sequence[int] | None,
+    dst: None = None,
+    fx: float | None = 0,
+    fy: float | None = 0,
+    interpolation: str | int | None = "linear",
 ) -> jax.Array:
     """`cv2.resize`. The two exact modes give OpenCV's bits, and other 8-bit results are within one level.
 
@@ -45,16 +50,34 @@ def opencv_resize(
       src: (H, W) or (..., H, W, C), whose dtype and rank the result keeps. A batch has at most 4 channels,
         and a grey one is (N, H, W, 1).
       dsize: the new (width, height). None or (0, 0) leaves the size to `fx` and `fy`.
+      dst: only None, since JAX cannot write into an array. It keeps the later arguments in OpenCV's places.
       fx: the factor for the width, which is rounded to nearest even. Coordinates use it as given.
+        None means 0. As in OpenCV, the factors count only if `dsize` gives no size.
       fy: likewise, for the height.
       interpolation: one of OpenCV's constants, or its name with or without "INTER_": "nearest", "linear",
-        "cubic", "area", "lanczos4", "linear_exact" or "nearest_exact".
+        "cubic", "area", "lanczos4", "linear_exact" or "nearest_exact". None means "linear".
     """
+    _require_no_dst(dst)
     src = arguments.as_array("src", src)
     resampling, rim = _plan(src.shape, src.dtype, dsize, fx, fy, interpolation)
     if rim or (resampling.dtype != src.dtype):
         return _resize_exactly(src, resampling, rim)
     return apply_resampling(src, resampling)
+
+
+def _require_no_dst(dst: Any) -> None:
+    if dst is None:
+        return
+    if getattr(dst, "ndim", 0):
+        raise TypeError(
+            f"dst is an array of shape {tuple(dst.shape)}, but JAX cannot write into one; "
+            "pass dst=None, and use the result"
+        )
+    # OpenCV takes a number here and drops it, which is seldom what its caller meant.
+    raise TypeError(
+        f"{dst=} must be None, as the arguments are (src, dsize, dst, fx, fy, interpolation); "
+        "put None third, or pass fx, fy and interpolation by name"
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -78,6 +101,7 @@ def _plan(
 ) -> tuple[Resampling, Resampling | None]:
     """The resize, and any other that gives the outputs whose cells overhang the input."""
     axes = planning.image_axes("src", shape, any_channels=True)
+    interpolation = "linear" if interpolation is None else interpolation
     mode = arguments.named("interpolation", interpolation, _NAMES, _CONSTANTS)
     before, channels = tuple(shape[axis] for axis in axes), shape[-1] if len(shape) > 2 else 1
     planning.require_known("opencv_resize", *before, channels)
@@ -118,7 +142,7 @@ def _plan(
 
 def _targets(before: Shape, dsize: Any, fx: Any, fy: Any) -> tuple[Shape, tuple[float, ...]]:
     """The new height and width, and the distance between outputs along each."""
-    factors = arguments.real("fy", fy), arguments.real("fx", fx)
+    factors = arguments.real("fy", 0 if fy is None else fy), arguments.real("fx", 0 if fx is None else fx)
     dsize = () if dsize is None else arguments.lengths("dsize", dsize)
     planning.require_known("opencv_resize", *dsize)
     planning.positive("src", before)

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,13 @@ from jaxops import arguments
 from jaxops.arguments import Length
 from jaxops.casting import is_integer
 from jaxops.conventions import planning, tables
+from jaxops.conventions.pillow_reduction import Cells, Reduction, reduced
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
 from jaxops.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
+from jaxops.resizing.limits import require_short
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TableArray, TapTable
@@ -24,6 +27,8 @@ from layouts.arrays import as_array, pillow_modes
 
 WEIGHT_BITS = 22
 Span = tuple[float, float]  # where the box starts along one axis, and its extent
+Box = tuple[float, ...]  # left, upper, right, lower
+_NOWHERE = (-1, -1, -1, -1)
 
 
 def _hamming(distance: TableArray) -> TableArray:
@@ -56,8 +61,20 @@ _FILTERS = {
     "mks2013": _magic_kernel_sharp("mks2013", (-1, 6, -1)),
     "mks2021": _magic_kernel_sharp("mks2021", (-1, 6, -35, 204, -35, 6, -1)),
 }
+# How far Pillow takes each filter to reach. The Magic Kernels end half a pixel inside their whole radius.
+_SUPPORTS = {name: each.radius for name, each in _FILTERS.items()} | {
+    "box": 0.5,
+    "mks2013": 2.5,
+    "mks2021": 4.5,
+}
 _CONSTANTS = dict(enumerate(("nearest", *_FILTERS)))
 _NAMES = {name: name for name in _CONSTANTS.values()}
+
+
+class _Plan(NamedTuple):
+    reduction: Reduction  # empty unless `reducing_gap` calls for one
+    resampling: Resampling
+    has_alpha: bool  # whether to weight colour by alpha around both
 
 
 def pillow_resize(
@@ -65,6 +82,7 @@ def pillow_resize(
     size: Sequence[int],
     resample: Any = "bicubic",
     box: Sequence[float] | None = None,
+    reducing_gap: float | None = None,
     *,
     alpha: bool | None = None,
     width_first: bool = False,
@@ -80,6 +98,8 @@ def pillow_resize(
       resample: one of Pillow's constants, or its name: "nearest", "box", "bilinear", "hamming", "bicubic",
         "lanczos", "mks2013" or "mks2021".
       box: the region to resize, as (left, upper, right, lower) in pixels, which may be fractional.
+      reducing_gap: if given, 1 or more. Cells of whole pixels are averaged first, as large as leave the
+        filter at least this factor to shrink by. `Image.thumbnail` uses 2. Nearest has no such step.
       alpha: whether the last of 2 or 4 uint8 channels is alpha, by which colour is then weighted. By default
         a Pillow image's mode decides, and an array counts as LA or RGBA. Pass False for an array in CMYK.
       width_first: whether to filter the width first at every size, as older Pillow releases do. Pillow 13
@@ -94,16 +114,26 @@ def pillow_resize(
     mode, image = next(iter(modes), None), as_array("image", image, allows_palette=True)
     # Without a channel axis, a list of grey images would read as one image.
     shape = (*image.shape, 1) if mode and is_list and image.ndim == 3 else image.shape
-    resampling, has_alpha = _plan(shape, image.dtype, mode, size, resample, box, alpha, width_first)
+    plan = _plan(shape, image.dtype, mode, size, resample, box, reducing_gap, alpha, width_first)
+    resize = _resize_in_steps if plan.reduction or plan.has_alpha else _resize_in_one_step
     if mode == "LAB":  # Its a and b are signed bytes.
         signs = np.array([0, 128, 128], np.uint8)
-        return apply_resampling(image ^ signs, resampling) ^ signs
-    return (_resize_with_alpha if has_alpha else apply_resampling)(image, resampling)
+        return resize(image ^ signs, plan) ^ signs
+    return resize(image, plan)
+
+
+def _resize_in_one_step(image: jax.Array, plan: _Plan) -> jax.Array:
+    return apply_resampling(image, plan.resampling)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _resize_with_alpha(image: jax.Array, resampling: Resampling) -> jax.Array:
-    return _unpremultiplied(apply_resampling(_premultiplied(image), resampling))
+def _resize_in_steps(image: jax.Array, plan: _Plan) -> jax.Array:
+    if plan.has_alpha:
+        image = _premultiplied(image)
+    if plan.reduction:
+        image = reduced(image, plan.reduction)
+    image = apply_resampling(image, plan.resampling)
+    return _unpremultiplied(image) if plan.has_alpha else image
 
 
 def _premultiplied(image: jax.Array) -> jax.Array:
@@ -115,17 +145,25 @@ def _premultiplied(image: jax.Array) -> jax.Array:
 
 def _unpremultiplied(image: jax.Array) -> jax.Array:
     """Holds each pixel as one word, since XLA does not vectorize a division along so short an axis."""
+    if any(map(jax.export.is_symbolic_dim, image.shape)):  # An export cannot regroup bytes into words.
+        colours, alpha = image[..., :-1], image[..., -1:]
+        return jnp.concatenate([_divided(colours, alpha).astype(np.uint8), alpha], axis=-1)
     word = np.dtype(f"i{image.shape[-1]}")
     pixels = jax.lax.bitcast_convert_type(image, word).astype(np.int32)
     *shifts, alpha_shift = range(0, 8 * word.itemsize, 8)
     alpha = (pixels >> alpha_shift) & 255
-    reciprocal = 1 / jnp.maximum(alpha, 1).astype(np.float32)
     result = alpha << alpha_shift
     for shift in shifts:
-        # The added half keeps the quotient clear of whole numbers, so float32 floors it exactly.
-        quotient = (((pixels >> shift) & 255).astype(np.float32) * 255 + 0.5) * reciprocal
-        result |= jnp.minimum(quotient, 255).astype(np.int32) << shift
-    return jax.lax.bitcast_convert_type(jnp.where(alpha == 0, pixels, result).astype(word), np.uint8)
+        result |= _divided((pixels >> shift) & 255, alpha) << shift
+    return jax.lax.bitcast_convert_type(result.astype(word), np.uint8)
+
+
+def _divided(colour: jax.Array, alpha: jax.Array) -> jax.Array:
+    """A transparent pixel keeps its colour, as an opaque one does."""
+    reciprocal = 1 / jnp.where(alpha == 0, 255, alpha).astype(np.float32)
+    # The added half keeps the quotient clear of whole numbers, so float32 floors it exactly.
+    quotient = (colour.astype(np.float32) * 255 + 0.5) * reciprocal
+    return jnp.minimum(quotient, 255).astype(np.int32)
 
 
 @remembered
@@ -136,33 +174,60 @@ def _plan(
     size: Any,
     resample: Any,
     box: Any,
+    reducing_gap: Any,
     alpha: Any,
     width_first: Any,
-) -> tuple[Resampling, bool]:
-    """The resize, and whether to weight colour by alpha around it."""
+) -> _Plan:
     rows, columns = planning.image_axes("image", shape)
     size = arguments.counted("size", arguments.lengths("size", size), 2, "(width, height)")
     width, height = planning.positive("size", size)
     planning.require_known("pillow_resize", shape[rows], shape[columns], width, height)
+    require_short("size", max(size))
     name = arguments.named("resample", "bicubic" if resample is None else resample, _NAMES, _CONSTANTS)
-    across, down = _spans(box, shape[columns], shape[rows])
+    if dtype == np.bool_ or mode in ("P", "PA"):
+        name = "nearest"
+    box = _checked_box(box, shape[columns], shape[rows])
+    gap = _checked_gap(reducing_gap)
+    width_first = arguments.flag("width_first", width_first)
+    is_unchanged = size == (shape[columns], shape[rows]) and box == (0, 0, *size)
+    has_alpha = _ends_in_alpha(shape, dtype, mode, alpha) and name != "nearest" and not is_unchanged
+
+    reduction: Reduction = ()
+    if gap and name != "nearest":
+        left, upper, right, lower = box
+        across = Cells.around(left, right, shape[columns], width, gap, _SUPPORTS[name])
+        down = Cells.around(upper, lower, shape[rows], height, gap, _SUPPORTS[name])
+        reduces = across.factor > 1 or down.factor > 1
+        if reduces and not (across.lengths.size and down.lengths.size):
+            name, box = "nearest", _NOWHERE  # Pillow resizes an image of no pixels, and gets zeros.
+        elif reduces:
+            reduction = (rows, down), (columns, across)
+            box = across.position(left), down.position(upper), across.position(right), down.position(lower)
+            shape = (*shape[:rows], len(down.lengths), len(across.lengths), *shape[columns + 1 :])
+    resampling = _resampling(shape, dtype, size, name, box, width_first)
+    return _Plan(reduction, resampling, has_alpha)
+
+
+def _resampling(
+    shape: Shape, dtype: np.dtype, size: Shape, name: str, box: Box, width_first: bool
+) -> Resampling:
+    rows, columns = planning.image_axes("image", shape)
+    (width, height), (across, down) = size, _spans(box)
     axes = [(columns, width, across), (rows, height, down)]
     rows_lost, columns_lost = shape[rows] - height, shape[columns] - width
-    if not arguments.flag("width_first", width_first) and rows_lost > max(2 * columns_lost, 0):
+    if not width_first and rows_lost > max(2 * columns_lost, 0):
         axes.reverse()
     is_cut_out = all(start.is_integer() and extent == length for _, length, (start, extent) in axes)
     axes = [
         (axis, length, span) for axis, length, span in axes if (length, *span) != (shape[axis], 0, length)
     ]
-    copies = name == "nearest" or dtype == np.bool_ or mode in ("P", "PA")
-    has_alpha = _ends_in_alpha(shape, dtype, mode, alpha) and not copies and bool(axes)
 
-    if copies or is_cut_out:
+    if name == "nearest" or is_cut_out:
         passes = [
             Pass(axis, Sampling(pillow_nearest, shape[axis], length, (span, dtype != np.uint16)))
             for axis, length, span in axes
         ]
-        return planning.resampling(passes, dtype, dtype, copies=True), has_alpha
+        return planning.resampling(passes, dtype, dtype, copies=True)
     is_bytes = dtype == np.uint8
     build = pillow_fixed_point if is_bytes else pillow_filtered
     rounding = Rounding(WEIGHT_BITS if is_bytes else 0, dtype) if is_integer(dtype) else None
@@ -171,8 +236,10 @@ def _plan(
         for axis, length, span in axes
     ]
     if is_bytes:
-        return Resampling(tuple(passes), np.dtype(np.int32), dtype), has_alpha
-    return planning.resampling(passes, dtype, dtype, copies=False), False
+        return Resampling(tuple(passes), np.dtype(np.int32), dtype)
+    resampling = planning.resampling(passes, dtype, dtype, copies=False)
+    # In float32, one 16-bit result in a hundred would round the other way.
+    return replace(resampling, accumulator=np.dtype(np.float64)) if is_integer(dtype) else resampling
 
 
 def _ends_in_alpha(shape: Shape, dtype: np.dtype, mode: str | None, alpha: Any) -> bool:
@@ -186,9 +253,18 @@ def _ends_in_alpha(shape: Shape, dtype: np.dtype, mode: str | None, alpha: Any) 
     return bool(alpha)
 
 
-def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:
+def _checked_gap(reducing_gap: Any) -> float | None:
+    if reducing_gap is None:
+        return None
+    gap = arguments.real("reducing_gap", reducing_gap, finite=False)
+    if not gap >= 1:
+        raise ValueError(f"{reducing_gap=} is invalid; pass 1 or more, or None to resize in one step")
+    return gap
+
+
+def _checked_box(box: Any, width: int, height: int) -> Box:
     if box is None:
-        return (0.0, float(width)), (0.0, float(height))
+        return 0, 0, width, height
     box = arguments.counted("box", arguments.reals("box", box), 4, "(left, upper, right, lower)")
     with np.errstate(over="ignore"):
         left, upper, right, lower = np.array(box, np.float32)
@@ -196,6 +272,11 @@ def _spans(box: Any, width: int, height: int) -> tuple[Span, Span]:
         raise ValueError(
             f"{box=} is not a region of the image; keep it in order and within {(0, 0, width, height)}"
         )
+    return box
+
+
+def _spans(box: Box) -> tuple[Span, Span]:
+    left, upper, right, lower = np.array(box, np.float32)
     return (float(left), float(right - left)), (float(upper), float(lower - upper))
 
 

@@ -126,7 +126,7 @@ def test_strict_promotion_settings():
 
     def with_extra_steps():
         rgba = noise((7, 7, 4), np.uint8)
-        halved = opencv_resize(noise((7, 7), np.int16), None, 0.5, 0.5, "linear_exact")
+        halved = opencv_resize(noise((7, 7), np.int16), None, None, 0.5, 0.5, "linear_exact")
         return pillow_resize(rgba, SIZE), onnx_resize(rgba, **crop), halved
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -201,6 +201,8 @@ def test_bad_sizes(call):
         (opencv_resize, {"dsize": SIZE, "interpolation": 7}, "interpolation=7 is unknown"),
         (pillow_resize, {"size": (0, 3)}, "at least 1"),
         (pillow_resize, {"size": SIZE, "box": (0, 0, 10, 14)}, r"within \(0, 0, 9, 14\)"),
+        (pillow_resize, {"size": SIZE, "reducing_gap": 0.5}, "reducing_gap=0.5.*1 or more"),
+        (pillow_resize, {"size": SIZE, "reducing_gap": np.nan}, "reducing_gap=nan.*1 or more"),
         (tf_resize, {"size": SIZE, "method": "linear"}, "method='linear' is unknown"),
         (
             tf_v1_resize,

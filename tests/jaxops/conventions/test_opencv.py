@@ -16,7 +16,7 @@ def check(src, dsize, mode, fx=0, fy=0):
     constant = getattr(cv2, f"INTER_{mode}")
     tolerance = 1e-4 if src.dtype.kind == "f" else 0 if "EXACT" in mode or mode == "NEAREST" else 1
     expected = cv2.resize(src, dsize, fx=fx, fy=fy, interpolation=constant)
-    assert_within(opencv_resize(src, dsize, fx, fy, constant), expected, tolerance)
+    assert_within(opencv_resize(src, dsize, None, fx, fy, constant), expected, tolerance)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
@@ -71,3 +71,30 @@ def test_batches_and_names():
         assert_within(opencv_resize(images, (5, 14), interpolation=name), expected[..., None], 1e-5)
     mapped = jax.vmap(lambda image: opencv_resize(image, (5, 14), interpolation="cubic"))(images[..., 0])
     assert_within(mapped, expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("args", "options"),
+    [
+        (((7, 5), None, 0, 0, cv2.INTER_AREA), {}),
+        ((None, None, 0.5, 0.25), {}),
+        (((0, 0), None, 2, 1.5, cv2.INTER_CUBIC), {}),
+        (((7, 5), None, None, None, None), {}),
+        (((7, 5), None), {"fx": None, "fy": None, "interpolation": cv2.INTER_NEAREST}),
+        ((), {"dsize": None, "dst": None, "fx": 0.5, "fy": 0.5, "interpolation": None}),
+    ],
+)
+def test_takes_a_call_of_opencv_as_it_is(args, options):
+    src = noise((20, 30, 3))
+    assert_within(opencv_resize(src, *args, **options), cv2.resize(src, *args, **options), 1e-4)
+
+
+@pytest.mark.parametrize("args", [(None, 0.5, 0.5), ((7, 5), 0, 0, "area"), ((7, 5), cv2.INTER_AREA)])
+def test_a_number_in_the_place_of_dst_is_an_error(args):
+    with pytest.raises(TypeError, match=r"dst=.* must be None.*put None third"):
+        opencv_resize(noise((20, 30)), *args)
+
+
+def test_an_array_as_dst_is_an_error():
+    with pytest.raises(TypeError, match=r"dst is an array of shape \(5, 7\).*use the result"):
+        opencv_resize(noise((20, 30)), (7, 5), noise((5, 7)))

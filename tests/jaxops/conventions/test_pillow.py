@@ -1,11 +1,15 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 
+from fusion_rules import optimize
 from jaxops.conventions import pillow_resize
-from tests.jaxops.conventions.support import assert_within, few, noise, pairs
+from tests.jaxops.conventions.support import assert_within, few, noise, pairs, short_lengths
 
 Image = pytest.importorskip("PIL.Image", minversion="13")
 
@@ -13,8 +17,8 @@ every_filter = pytest.mark.parametrize("resample", Image.Resampling, ids=lambda 
 channels = st.sampled_from([(3,), (), (2,), (4,)])
 
 
-def expected(image, size, resample, box=None):
-    return np.asarray(Image.fromarray(image).resize(size, resample, box))
+def expected(image, size, resample, box=None, reducing_gap=None):
+    return np.asarray(Image.fromarray(image).resize(size, resample, box, reducing_gap))
 
 
 @every_filter
@@ -110,3 +114,91 @@ def test_batches(backend, count):
 def test_takes_a_pillow_image():
     image = Image.fromarray(noise((9, 11, 3), np.uint8))
     assert_within(pillow_resize(image, (4, 6), None), image.resize((4, 6)), 0)
+
+
+def check_gap(image, *arguments, tolerance=0):
+    assert_within(pillow_resize(image, *arguments), expected(image, *arguments), tolerance)
+
+
+def spans(length):
+    return st.lists(st.integers(0, length) | st.floats(0, length), min_size=2, max_size=2).map(sorted)
+
+
+@every_filter
+@few
+@given(
+    size=st.tuples(short_lengths, short_lengths),
+    channels=channels,
+    gap=st.sampled_from([2.0, 1, 3]) | st.floats(1, 5),
+    across=st.just([0, 141]) | spans(141),
+    down=st.just([0, 94]) | spans(94),
+)
+@example(size=(7, 4), channels=(3,), gap=2, across=[40.5, 101], down=[30, 70.2])
+def test_reducing_gap(backend, resample, size, channels, gap, across, down):
+    box = across[0], down[0], across[1], down[1]
+    check_gap(noise((94, 141, *channels), np.uint8), size, resample, box, gap)
+
+
+@pytest.mark.parametrize(
+    "factors", [(1, 3), (3, 1), (3, 3), (5, 5), (2, 2), (2, 3), (4, 3), (7, 14), (70, 61)]
+)
+def test_cells_round_as_pillow_does(backend, factors):
+    """Pillow rounds some shapes of cell low, and the short cells at the edges exactly."""
+    width, height = (40 * factor + factor * 3 // 4 for factor in factors)
+    image = noise((height, width), np.uint8)
+    check_gap(image, (40, 40), Image.BOX, None, 1)
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (2048, 4096), (2050, 4096)])
+def test_a_large_cell_at_a_tie(shape):
+    image = np.full(shape, 254, np.uint8)
+    image[::2] = 255
+    assert pillow_resize(image, (1, 1), reducing_gap=1) == 255
+    image[0, 0] = 254
+    assert pillow_resize(image, (1, 1), reducing_gap=1) == 254
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "RGBa", "CMYK", "LAB", "P", "1", "I;16", "I"])
+def test_reducing_gap_follows_the_mode(mode):
+    image = Image.frombytes(mode, (45, 38), noise(45 * 38 * 4, np.uint8).tobytes())
+    if mode == "I":  # Pillow lets an overshoot wrap around.
+        image = Image.fromarray(np.asarray(image) // 4)
+    resized = np.asarray(image.resize((7, 9), reducing_gap=2))
+    assert_within(pillow_resize(image, (7, 9), reducing_gap=2), resized, 0)
+    assert_within(pillow_resize([image, image], (7, 9), reducing_gap=2), np.stack([resized, resized]), 0)
+
+
+def test_a_reduction_that_is_the_whole_resize_still_weights_by_alpha():
+    check_gap(noise((12, 18, 4), np.uint8), (6, 4), Image.BICUBIC, None, 1)
+
+
+def test_a_reduction_of_no_pixels():
+    check_gap(noise((40, 40, 3), np.uint8), (2, 3), Image.BOX, (0, 3, 40, 3), 2)
+
+
+def test_reducing_gap_on_floats(backend):
+    image, arguments = noise((41, 50)), ((4, 6), Image.LANCZOS, (10.5, 3, 49, 40), 2)
+    check_gap(image, *arguments, tolerance=1e-6)
+    check_grads(lambda x: pillow_resize(x, *arguments), (image,), order=1, eps=1, atol=1e-3, rtol=1e-3)
+    half = image.astype(np.float16)
+    rounded_once = expected(half.astype(np.float32), *arguments).astype(np.float16)
+    assert_within(pillow_resize(half, *arguments), rounded_once, 0)
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_reducing_gap_under_transformations(backend, count):
+    images = noise((2, 32, 47, count), np.uint8)
+    resized = np.stack([expected(image, (7, 5), Image.BICUBIC, None, 2) for image in images])
+    resize = partial(pillow_resize, size=(7, 5), reducing_gap=2)
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, 32, 47, {count}"), np.uint8)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_within(jax.jit(jax.vmap(resize))(images), resized, 0)
+    assert_within(jax.jit(optimize(lambda x: resize(x) / 2))(images), np.float32(resized / 2), 0)
+    assert_within(jax.export.export(jax.jit(resize))(any_batch).call(images), resized, 0)
+
+
+def test_thumbnail():
+    image = Image.fromarray(noise((301, 457, 3), np.uint8))
+    thumbnail = image.copy()
+    thumbnail.thumbnail((64, 64))
+    assert_within(pillow_resize(image, thumbnail.size, reducing_gap=2), thumbnail, 0)
