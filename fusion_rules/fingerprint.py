@@ -64,7 +64,11 @@ class _Fingerprints:
             return self._number(value)
         if isinstance(value, tuple | list):
             return tuple(map(self._of_param, value))
-        return value if isinstance(value, Hashable) else id(value)
+        try:
+            hash(value)
+        except TypeError:  # A hijax op passes for Hashable even if it holds a list.
+            return id(value)
+        return value
 
 
 def _of_array(value: Any) -> Hashable:
