@@ -81,6 +81,8 @@ def _truncate(x: Value, dtype: np.dtype) -> Value:
 
 
 def _widen(x: Value) -> Value:
+    if x.known is not None:
+        return x.code.constant(np.asarray(x.known, x.dtype).item(), F32, x.lanes)
     if x.dtype == BF16:
         return (x.view(U16).resized(U32) << 16).view(F32)
     half = vector_of("half", x.lanes)

@@ -70,7 +70,9 @@ class Function:
 
     def constant(self, number: Any, dtype: np.dtype = I64, lanes: int | None = None) -> Value:
         text = literal(number, dtype)
-        return Value(self, text if lanes is None else f"splat ({type_name(dtype)} {text})", dtype, lanes)
+        value = Value(self, text if lanes is None else f"splat ({type_name(dtype)} {text})", dtype, lanes)
+        value.known = number
+        return value
 
     def vector(self, numbers: Iterable[Any], dtype: np.dtype) -> Value:
         elements = [f"{type_name(dtype)} {literal(number, dtype)}" for number in numbers]

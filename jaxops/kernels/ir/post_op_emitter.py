@@ -12,6 +12,7 @@ from jax.lax import RoundingMethod
 from jaxops.fusion.post_ops import PostOps, Step
 from jaxops.kernels.ir import transcendentals
 from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.extrema import larger, smaller
 from jaxops.kernels.ir.function import Module
 from jaxops.kernels.ir.values import (
     BF16,
@@ -19,9 +20,9 @@ from jaxops.kernels.ir.values import (
     DTYPES,
     F16,
     F32,
+    F64,
     Value,
     intrinsic,
-    maximum,
     minimum,
     select,
     unsigned,
@@ -31,6 +32,7 @@ MAX_STEPS = 256
 # Each of these is dozens of instructions, and LLVM's time grows faster than the length of a loop's body.
 _LONG_STEPS = frozenset({"erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "tanh"})
 _MAX_INLINED_STEPS = 8
+_VIA_FLOAT64 = ("exp2", "pow")  # These are accurate only if float64 has digits to spare.
 
 
 class _NoCode(Exception):
@@ -75,7 +77,8 @@ def _emit_step(inlines: bool, step: Step, *arguments: Value) -> Value:
         arguments = tuple(convert(each, step.dtype) for each in arguments)
     arguments = tuple(convert(each, F32) if each.dtype in (F16, BF16) else each for each in arguments)
     emit = {**_ANY, **(_FLOATS if arguments[0].dtype.kind == "f" else _INTEGERS)}.get(name)
-    if emit is None or params.get("accuracy") is not None:
+    lacks_precision = name in _VIA_FLOAT64 and arguments[0].dtype == F64
+    if emit is None or lacks_precision or params.get("accuracy") is not None:
         raise _NoCode(f"{name} on {arguments[0].dtype}")
     if name in _LONG_STEPS and lanes and not inlines:
         return convert(arguments[0].code.call_shared(name, emit, *arguments), step.dtype)
@@ -88,14 +91,6 @@ def _select_n(which: Value, *cases: Value) -> Value:
     for number, case in enumerate(cases[1:], 1):
         result = select(which if which.dtype == BOOL else which >= number, case, result)
     return result
-
-
-def larger(a: Value, b: Value) -> Value:
-    return select(b.differs(b), b, maximum(a, b))
-
-
-def smaller(a: Value, b: Value) -> Value:
-    return select(b.differs(b), b, minimum(a, b))
 
 
 def _sign(x: Value) -> Value:

@@ -3,13 +3,14 @@
 LLVM would call the C library once per lane, and on a GPU there is no C library.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from decimal import Decimal
 
 import numpy as np
 
 from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.fitting import RealFunction, erf_factor, erfc_factor, interpolate
 from jaxops.kernels.ir.values import F32, F64, Value, intrinsic, maximum, minimum, multiply_add, select
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -49,7 +50,8 @@ def exp(x: Value) -> Value:
 
 def expm1(x: Value) -> Value:
     p, a, b = _split_exp(x)
-    return select(x > 40, multiply_add(p, a, a) * b, multiply_add(p, a * b, a * b - 1))
+    result = select(x > 40, multiply_add(p, a, a) * b, multiply_add(p, a * b, a * b - 1))
+    return intrinsic("copysign", result, x)
 
 
 def logistic(x: Value) -> Value:
@@ -59,7 +61,7 @@ def logistic(x: Value) -> Value:
     offset = 1.5 * 2**info.nmant + info.maxexp - 1
     shifted = multiply_add(y, 1 / math.log(2), offset)
     r = multiply_add(shifted - offset, -_LN2_LOW, multiply_add(shifted - offset, -_LN2_HIGH, y))
-    series = _fit(math.expm1, -0.35, 0.35, 6 if x.dtype == F32 else 12).convert().coef
+    series = interpolate(Decimal.exp, -0.35, 0.35, 6 if x.dtype == F32 else 12, 0)
     return 1 / multiply_add(_polynomial(r, [1, *series[1:]]), (_bits(shifted) << info.nmant).view(x.dtype), 1)
 
 
@@ -84,7 +86,7 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     u = 1 + x
     lost = (x - (u - 1)) / u
-    return log(u) + select(lost.equals(lost), lost, 0)
+    return intrinsic("copysign", log(u) + select(lost.equals(lost), lost, 0), x)
 
 
 def power(x: Value, y: Value) -> Value:
@@ -97,39 +99,20 @@ def power(x: Value, y: Value) -> Value:
     return select(y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf)), 1, result)
 
 
-@functools.cache
-def _fit(
-    function: Callable[[float], float], low: float, high: float, degree: int
-) -> np.polynomial.Polynomial:
-    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return fitted.convert((low, high), np.polynomial.Polynomial)
-
-
-def _approximate(function: Callable[[float], float], low: float, high: float, degree: int, x: Value) -> Value:
-    fitted = _fit(function, low, high, degree)
-    offset, scale = fitted.mapparms()
-    return _polynomial(multiply_add(x, scale, offset), list(fitted.coef))
-
-
-def _erfc_factor(t: float) -> float:
-    """What is left of erfc(x), at t = 2 / (2 + x), after taking out t and the Gaussian."""
-    x = 2 / t - 2
-    return math.erfc(x) * math.exp(x * x) / t
-
-
-def _erf_factor(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
+def _approximate(function: RealFunction, low: float, high: float, degree: int, x: Value) -> Value:
+    centre = float(x.dtype.type((low + high) / 2))
+    return _polynomial(x - centre, interpolate(function, low, high, degree, centre))
 
 
 def erfc(x: Value) -> Value:
-    limit, degree = (11, 10) if x.dtype == F32 else (26.5, 23)
+    limit, degree = (11, 10) if x.dtype == F32 else (27, 24)
     distance = minimum(abs(x), 30)
     square, t = distance * distance, 2 / (2 + distance)
     gaussian = exp(-square) * (1 - multiply_add(distance, distance, -square))
-    tail = gaussian * t * _approximate(_erfc_factor, 2 / (2 + limit), 1, degree, t)
+    tail = gaussian * t * _approximate(erfc_factor, 2 / (2 + limit), 1, degree, t)
     return select(x < 0, 2 - tail, tail)
 
 
 def erf(x: Value) -> Value:
-    near = x * _approximate(_erf_factor, 0, 1, 6 if x.dtype == F32 else 12, x * x)
+    near = x * _approximate(erf_factor, 0, 1, 6 if x.dtype == F32 else 12, x * x)
     return select(abs(x) < 1, near, intrinsic("copysign", 1 - erfc(abs(x)), x))

@@ -63,6 +63,7 @@ class Value:
     """
 
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
+    known: Any = None  # the number in every lane, if this is a constant
 
     def __init__(self, code: Function, name: str, dtype: np.dtype, lanes: int | None = None) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
@@ -132,6 +133,8 @@ class Value:
         if self.lanes == lanes or lanes is None:
             return self
         assert self.lanes is None, f"{self.lanes} lanes do not broadcast to {lanes}"
+        if self.known is not None:
+            return self.code.constant(self.known, self.dtype, lanes)
         return from_lanes([self]).shuffle([0] * lanes)
 
     def lane(self, index: int) -> Value:

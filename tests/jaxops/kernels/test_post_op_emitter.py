@@ -1,5 +1,6 @@
 """Each post-op inside a real kernel: against float64 for accuracy, and against XLA for edge cases."""
 
+import functools
 import itertools
 import math
 
@@ -72,11 +73,13 @@ def assert_as_xla(function, *arrays, rtol=0):
     assert actual.dtype == expected.dtype
     if jnp.issubdtype(actual.dtype, jnp.floating):
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=rtol)
+        zeros = expected == 0
+        np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
     else:
         np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 6e-7), ("float64", 2e-14)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 6e-7), ("float64", 1.5e-15)])
 @pytest.mark.parametrize(
     ("function", "exact", "low", "high"),
     [
@@ -97,6 +100,9 @@ def test_transcendentals(dtype, tolerance, function, exact, low, high):
     magnitudes = np.geomspace(1e-9, 1e30, 20_000)
     x = np.concatenate([np.linspace(low, high, 20_001), magnitudes, -magnitudes]).astype(dtype)
     x = x[(x > low) & (x < high)]
+    if reason := why_not_post_op(post_ops_of(function, x.dtype)):
+        assert reason.endswith(("exp2 on float64", "pow on float64"))  # Ours would be hundreds of ulp off.
+        return
     np.testing.assert_allclose(in_kernel(function, x), exact(x.astype(float)), rtol=tolerance)
     assert_as_xla(function, extremes(dtype), rtol=1e-5)
 
@@ -139,6 +145,19 @@ def test_unary_ops(dtype):
         functions += [lax.bitwise_not, lax.clz, lax.population_count, lambda x: lax.select_n(x & 1, x, -x)]
     for function in functions:
         assert_as_xla(function, extremes(dtype), rtol=1e-3 if dtype == "float16" else 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("bound", [0.0, -0.0, 1.0, np.nan])
+def test_extrema_with_a_constant(dtype, bound):
+    constant = np.asarray(bound, jnp.dtype(dtype))
+    for function in (lax.max, lax.min):
+        assert_as_xla(functools.partial(function, constant), extremes(dtype))
+
+
+def test_erfc_keeps_its_digits_far_into_the_tail():
+    x = np.linspace(0, 26.5, 5000)
+    np.testing.assert_array_max_ulp(in_kernel(lax.erfc, x), np.vectorize(math.erfc)(x), 8)
 
 
 def test_booleans():
