@@ -61,6 +61,7 @@ def _anchor(
     down, across = (Slide(), Slide(), *slides)[-2:]
     types = node.inputs[0].dtype, PostOps((node.output.dtype,))
     fields["zero_point"] = node.params.get("zero_point", 0)
+    fields["precision"] = node.params.get("precision")
     layer = Layer(
         kind, source.shape, result.shape[1], (down, across), *types, CHANNELS_LAST, CHANNELS_LAST, **fields
     )

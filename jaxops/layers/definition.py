@@ -62,12 +62,15 @@ def compute(layer: Layer, *arguments: jax.Array, sums_in_float64: bool = False) 
             rhs_dilation=dilations,
             dimension_numbers=("NCHW", layer.weights_order, "NCHW"),
             feature_group_count=layer.groups,
+            precision=layer.precision,
             preferred_element_type=dtype,
         )
         if layer.slides == (Slide(), Slide()) and layer.groups == 1:
             # vmap merges a convolution's batch with its own axis, for which XLA gathers a sharded batch.
             product = f"nIhw,{layer.weights_order}->nOhw"
-            convolve = functools.partial(jnp.einsum, product, preferred_element_type=dtype)
+            convolve = functools.partial(
+                jnp.einsum, product, precision=layer.precision, preferred_element_type=dtype
+            )
         is_widened = sums_in_float64 and layer.is_integer
         result = in_float64(convolve, x, weights) if is_widened else convolve(x, weights)
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,7 @@ class Layer:
     winograd: int = 0  # the side of an output tile, or 0 for plain sums
     is_scaled: bool = False  # whether the input is first multiplied by a factor per image and channel
     zero_point: int = 0  # which a convolution subtracts from 8-bit data
+    precision: Any = None  # as lax takes it, for the definition; kernels always multiply in float32
 
     def __repr__(self) -> str:
         window = "x".join(str(each.size) for each in self.slides)

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jaxops.kernels.cpu.layers.long_sums import AddTerm, in_loop, sum_in_loop, zero_for
 from jaxops.kernels.cpu.layers.plan import Plan
 from jaxops.kernels.cpu.layers.products import Upcoming, sum_products, weight_vectors
 from jaxops.kernels.cpu.layers.tensor import Tensor
 from jaxops.kernels.cpu.layers.words import dot_add
 from jaxops.kernels.ir.constants import Constants
 from jaxops.kernels.ir.conversions import convert
+from jaxops.kernels.ir.extrema import larger, smaller
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.post_op_emitter import larger, smaller
 from jaxops.kernels.ir.values import I32, Pointer, Value, minimum, multiply_add, select
 from jaxops.layers.layer import LANES
 
@@ -87,36 +88,36 @@ def lanewise_tile(
     """For depthwise convolution and pools, whose every lane reads its own channel."""
     layer, lanes, code, (down, across) = plan.layer, plan.lanes, source.start.code, plan.layer.slides
     image, top, left = corner
-    combine = _COMBINE.get(layer.kind, operator.add)
-    rows: Index = (
-        down.size if layer.taps <= _MAX_UNROLLED_TAPS or down.size == 1 else code.constant(down.size)
-    )
-    steps, accumulate = layer.steps // down.size, _accumulator(plan)
-    columns: Index = steps if steps <= _MAX_UNROLLED_ROW else code.constant(steps)
+    combine, accumulate = _COMBINE.get(layer.kind, operator.add), _accumulator(plan)
+    steps = layer.steps // down.size
+    first = layer.padding_value if layer.kind in _COMBINE else zero_for(layer.terms)
+    starts = [code.constant(first, source.start.dtype, lanes)] * plan.pixels[1]
 
-    def add_row(row: Index, sums: list[Value] | None) -> list[Value]:
-        # A long row gets sums of its own, which keeps the mean of a large image accurate.
-        is_long = isinstance(columns, Value)
+    def add_tap(row: Index, column: Index, totals: list[Value]) -> list[Value]:
+        tap = column
+        if layer.taps_per_step > 1:  # A word is staged where its last tap lies.
+            tap = minimum(code.value((column + 1) * layer.taps_per_step), across.size) - 1
+        y, x = top + row * down.dilation, left + tap * across.dilation
+        samples = [source.load((image, channel, y, x + n * across.stride), lanes) for n in range(len(totals))]
+        if weights is None:
+            return list(map(combine, totals, samples))
+        (vector,) = weight_vectors(weights, layer.steps, channel, 1, lanes)
+        weight = convert((vector + (row * steps + column) * LANES).load(lanes), samples[0].dtype)
+        return [accumulate(sample, weight, total) for sample, total in zip(samples, totals, strict=True)]
 
-        def add_tap(column: Index, totals: list[Value] | None) -> list[Value]:
-            totals = sums if totals is None and not is_long else totals
-            tap = column
-            if layer.taps_per_step > 1:  # A word is staged where its last tap lies.
-                tap = minimum(code.value((column + 1) * layer.taps_per_step), across.size) - 1
-            y, x = top + row * down.dilation, left + tap * across.dilation
-            samples = [
-                source.load((image, channel, y, x + n * across.stride), lanes) for n in range(plan.pixels[1])
-            ]
-            if weights is None:
-                return samples if totals is None else list(map(combine, totals, samples))
-            (vector,) = weight_vectors(weights, layer.steps, channel, 1, lanes)
-            weight = convert((vector + (row * steps + column) * LANES).load(lanes), samples[0].dtype)
-            if totals is None and not layer.is_integer:
-                return [weight * sample for sample in samples]
-            pairs = zip(samples, totals or [weight.like(0)] * len(samples), strict=True)
-            return [accumulate(sample, weight, total) for sample, total in pairs]
+    def loop(count: int, step: AddTerm) -> list[Value]:
+        return (in_loop if layer.kind in _COMBINE else sum_in_loop)(count, starts, step)
 
-        totals = code.fold(columns, add_tap)
-        return list(map(combine, sums, totals)) if is_long and sums else totals
+    def add_row(row: Index, totals: list[Value]) -> list[Value]:
+        if steps > _MAX_UNROLLED_ROW:
+            return list(map(combine, totals, loop(steps, functools.partial(add_tap, row))))
+        for column in range(steps):
+            totals = add_tap(row, column, totals)
+        return totals
 
-    return code.fold(rows, add_row)
+    if layer.taps > _MAX_UNROLLED_TAPS and down.size > 1:
+        return loop(down.size, add_row)
+    totals = starts
+    for row in range(down.size):
+        totals = add_row(row, totals)
+    return totals

@@ -16,7 +16,7 @@ from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
 from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import F32, I32, Value, minimum
+from jaxops.kernels.ir.values import I32, Value, minimum
 from jaxops.layers.definition import Inputs
 from jaxops.layers.layer import Layer, Shape, Slide
 from layouts import Layout, jax_compat
@@ -81,9 +81,9 @@ class _Tasks:
         self._staging = staging(plan, self._source, scale, writer.scratch) if plan.is_staged else None
         self._staged_box = writer.code.variable(writer.code.constant(-1))
         self._winograd = None
-        if layer.winograd:
+        if layer.winograd and self._staging:
             memory = writer.scratch + staged_bytes(plan)
-            self._winograd = Winograd(plan, writer.constants, inputs.weights[1].to(F32), memory)
+            self._winograd = Winograd(plan, writer.constants, self._staging.tensor, inputs.weights, memory)
 
     def emit(self, task: Value) -> None:
         plan, layer, code = self._plan, self._plan.layer, self._writer.code
@@ -106,15 +106,11 @@ class _Tasks:
                     self._staged_box.value = box
                     self._staging.stage(image, corner, (0, layer.depth))
                     if self._winograd:
-                        self._winograd.transform_inputs(self._staging.tensor)
+                        self._winograd.transform_inputs()
         if self._winograd:
-            with code.when(self._winograd.is_accurate.value):
-                self._winograd.finish_channels(self._results, (image, channel, *start))
-
-            with code.when(~self._winograd.is_accurate.value):
-                self._sum_box(replace(plan, pixels=(1, 1)), box, (image, channel, *start), origin)
+            self._winograd.finish_channels(self._results, (image, channel, *start))
         else:
-            self._sum_box(plan, box, (image, channel, *start), origin)
+            self._sum_box(box, (image, channel, *start), origin)
 
     def _box_and_group(self, task: Value) -> tuple[Value, Value]:
         plan, groups = self._plan, self._plan.channel_groups
@@ -122,8 +118,9 @@ class _Tasks:
             return task % (plan.tasks // groups), task // (plan.tasks // groups)
         return task // groups, task % groups
 
-    def _sum_box(self, plan: Plan, box: Value, corner: Sequence[Index], origin: Sequence[Index]) -> None:
-        code, layer, (image, channel, *start) = self._writer.code, plan.layer, corner
+    def _sum_box(self, box: Value, corner: Sequence[Index], origin: Sequence[Index]) -> None:
+        plan, layer, code = self._plan, self._plan.layer, self._writer.code
+        image, channel, *start = corner
 
         def tiles(axis: int) -> Iterator[Value]:
             length, step = layer.output_shape[2 + axis], plan.pixels[axis]

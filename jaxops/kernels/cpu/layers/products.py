@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxops.kernels.cpu.layers.long_sums import sum_in_loop, zero_for
 from jaxops.kernels.cpu.layers.tensor import Stride
 from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
@@ -34,19 +35,22 @@ def sum_products(
     accumulate: Callable[[Value, Value, Value], Value] = multiply_add,
 ) -> list[Value]:
     """For each pixel and then each vector of weights, the sum of `start[offsets[k] + pixel] * weights[k]`."""
-    code = start.code
-    sums = [[code.variable(code.constant(0, start.dtype, lanes)) for _ in weights] for _ in pixels]
-    for term in code.range(0, terms):
+
+    def add_term(term: Index, sums: list[Value]) -> list[Value]:
         for each in upcoming:
             for line in range(0, each.per_term, LANES):
                 (each.start + (term * each.per_term + line)).prefetch()
         samples = start + offsets[term].resized(I64)
         vectors = [convert((each + term * LANES).load(lanes), start.dtype) for each in weights]
-        for pixel, totals in zip(pixels, sums, strict=True):
+        added: list[Value] = []
+        for pixel in pixels:
             sample = samples[pixel].splat(lanes)
-            for vector, total in zip(vectors, totals, strict=True):
-                total.value = accumulate(sample, vector, total.value)
-    return [total.value for totals in sums for total in totals]
+            for vector in vectors:
+                added.append(accumulate(sample, vector, sums[len(added)]))
+        return added
+
+    zero = start.code.constant(zero_for(terms), start.dtype, lanes)
+    return sum_in_loop(terms, [zero] * (len(pixels) * len(weights)), add_term)
 
 
 def weight_vectors(packed: Pointer, terms: int, channel: Index, vectors: int, lanes: int) -> list[Pointer]:

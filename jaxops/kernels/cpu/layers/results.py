@@ -12,8 +12,8 @@ from jaxops.layers.definition import operand_shape
 
 # Longer post-ops, such as an exponential, run in a loop, which keeps the code small.
 _CHEAP_STEPS = frozenset({"add", "sub", "mul", "div", "max", "min", "round", "convert_element_type"})
-_MAX_UNROLLED_STEPS = 6
-_CONVERSION_STEPS = 8  # more for an int8 layer, whose sums and residual are dequantized and then quantized
+_MAX_UNROLLED_STEPS = 8
+_CONVERSION_STEPS = 6  # more for an int8 layer, whose sums and residual are dequantized and then quantized
 
 
 class Results:

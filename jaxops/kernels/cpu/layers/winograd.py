@@ -2,21 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from jaxops.kernels.counts import ceil_div, power_of_two_within
+from jaxops.kernels.cpu.layers.contrast import Contrast, contrast_bytes
+from jaxops.kernels.cpu.layers.direct import dense_tile
 from jaxops.kernels.cpu.layers.plan import Plan
 from jaxops.kernels.cpu.layers.products import Upcoming, sum_products, weight_vectors
 from jaxops.kernels.cpu.layers.results import Results
 from jaxops.kernels.cpu.layers.tensor import Stride, Tensor
 from jaxops.kernels.ir.constants import Constants
 from jaxops.kernels.ir.function import Index
-from jaxops.kernels.ir.values import BOOL, F32, I32, Pointer, Value, maximum, minimum, multiply_add
+from jaxops.kernels.ir.values import F32, Pointer, Value, minimum, multiply_add
 from jaxops.layers.layer import LANES
 from jaxops.layers.weights import winograd_matrices
-
-_SMALL, _OVERFLOWS = 128, 1e30
-_MAX_CONTRAST = 256
 
 
 def _position_strides(plan: Plan) -> tuple[int, int]:
@@ -28,21 +29,29 @@ def _position_strides(plan: Plan) -> tuple[int, int]:
 
 def winograd_bytes(plan: Plan) -> int:
     side = plan.layer.winograd
-    return -(-4 * (side + 2) ** 2 * sum(_position_strides(plan)) // 64) * 64 if side else 0
+    if not side:
+        return 0
+    return 64 * ceil_div(4 * (side + 2) ** 2 * sum(_position_strides(plan)) + contrast_bytes(plan), 64)
 
 
 class Winograd:
-    def __init__(self, plan: Plan, constants: Constants, weights: Pointer, memory: Pointer) -> None:
-        self._plan, self._constants, self._weights, self._side = plan, constants, weights, plan.layer.winograd
+    """`weights` are the packed ones, and then their transforms."""
+
+    def __init__(
+        self, plan: Plan, constants: Constants, staged: Tensor, weights: Sequence[Pointer], memory: Pointer
+    ) -> None:
+        self._plan, self._constants, self._staged, self._side = plan, constants, staged, plan.layer.winograd
+        self._plain_weights, self._weights = weights
         self._positions = (self._side + 2) ** 2
-        self.is_accurate = memory.code.variable(memory.code.constant(True, BOOL))  # on the staged box
         self._input_stride, self._product_stride = _position_strides(plan)
         self._inputs = memory.to(F32)  # by position, block of channels, tile and lane
         self._products = self._inputs + self._positions * self._input_stride  # by position, tile and channel
+        self._contrast = Contrast(plan, self._products + self._positions * self._product_stride)
         self._channel = Stride(plan.staged_block, plan.winograd_tiles * plan.staged_block, 1)
 
-    def transform_inputs(self, staged: Tensor) -> None:
-        self._check_range(staged)
+    def transform_inputs(self) -> None:
+        staged = self._staged
+        self._contrast.measure(staged)
         plan, code, side, block = self._plan, staged.start.code, self._side, self._plan.staged_block
         for channel in code.range(0, plan.layer.shape[1], block):
             for top in code.range(0, plan.box[0], side):
@@ -60,49 +69,51 @@ class Winograd:
 
     def finish_channels(self, results: Results, corner: Sequence[Index]) -> None:
         """Computes and stores one group of channels of the box whose first output is at `corner`."""
-        plan, code, side, lanes = self._plan, self._inputs.code, self._side, self._plan.lanes
+        plan, code, side = self._plan, self._inputs.code, self._side
         image, channel, top, left = corner
         height, width = (
             minimum(code.value(length - start), size)
             for length, start, size in zip(plan.layer.output_shape[2:], (top, left), plan.box, strict=True)
         )
         self._multiply(channel, self._tile_number(height + side - 1, 0))
-        for vector in code.range(0, plan.vectors):
-            for row in code.range(0, height, side):
-                for column in code.range(0, width, side):
-                    start = self._products + (self._tile_number(row, column) * plan.vectors + vector) * lanes
-                    products = [
-                        (start + n * self._product_stride).load(lanes) for n in range(self._positions)
-                    ]
-                    results.store_tile(
-                        (image, channel + vector * lanes, top + row, left + column),
-                        _transform(winograd_matrices(side)[0], products),
-                        (side, side, 1),
-                        wanted=(minimum(height - row, side), minimum(width - column, side)),
-                    )
+        for row in code.range(0, height, side):
+            for column in code.range(0, width, side):
+                wanted = minimum(height - row, side), minimum(width - column, side)
+                first = image, channel, top + row, left + column
+                is_accurate = self._contrast.is_low(row, column, *wanted)
+                with code.when(is_accurate):
+                    self._transform_back(results, first, self._tile_number(row, column), wanted)
+                with code.when(~is_accurate):
+                    self._sum_plainly(results, first, (row, column), wanted)
 
-    def _check_range(self, staged: Tensor) -> None:
-        """The transforms spread a value's rounding error over its tiles, and a NaN or an infinity likewise.
+    def _transform_back(
+        self, results: Results, first: Sequence[Index], tile: Index, wanted: Sequence[Value]
+    ) -> None:
+        plan, side, (image, channel, top, left) = self._plan, self._side, first
+        for vector in self._inputs.code.range(0, plan.vectors):
+            start = self._products + (tile * plan.vectors + vector) * plan.lanes
+            products = [(start + n * self._product_stride).load(plan.lanes) for n in range(self._positions)]
+            sums = _transform(winograd_matrices(side)[0], products)
+            corner = image, channel + vector * plan.lanes, top, left
+            results.store_tile(corner, sums, (side, side, 1), wanted)
 
-        So the box must hold only small values, or else pixels that are all zero or of similar size.
-        """
-        code, (planes, rows, columns, block) = staged.start.code, self._plan.staged_shape
-
-        def largest(start: Index, stop: Index, step: int) -> Value:
-            # As integers, the magnitudes of floats keep their order, with NaN above infinity.
-            most = code.variable(code.constant(0, I32, block))
-            for offset in code.range(start, stop, step):
-                most.value = maximum(most.value, (staged.start + offset).load(block).view(I32) & 0x7FFFFFFF)
-            return code.call(f"llvm.vector.reduce.smax.v{block}i32", most.value, like=code.constant(0, I32))
-
-        plane = rows * columns * block
-        peak = largest(0, planes * plane, block).view(F32)
-        self.is_accurate.value = peak < _SMALL
-        with code.when((peak >= _SMALL) & (peak < _OVERFLOWS)):
-            self.is_accurate.value = code.constant(True, BOOL)
-            for pixel in code.range(0, plane, block):
-                size = largest(pixel, planes * plane, plane).view(F32)
-                self.is_accurate.value &= size.equals(0) | (size * _MAX_CONTRAST > peak)
+    def _sum_plainly(
+        self, results: Results, first: Sequence[Index], in_box: Sequence[Index], wanted: Sequence[Value]
+    ) -> None:
+        code, (image, channel, top, left) = self._inputs.code, first
+        pixels = power_of_two_within(min(self._plan.pixels[1], self._side))
+        plan = replace(self._plan, pixels=(1, pixels))
+        for row in code.range(0, wanted[0]):
+            for column in code.range(0, wanted[1], pixels):
+                first_tap = 0, in_box[0] + row, in_box[1] + column
+                sums = dense_tile(
+                    plan, self._constants, self._staged, first_tap, self._plain_weights, channel, 0
+                )
+                corner, columns = (
+                    (image, channel, top + row, left + column),
+                    minimum(wanted[1] - column, pixels),
+                )
+                results.store_tile(corner, sums, (1, pixels, plan.vectors), (1, columns))
 
     def _multiply(self, channel: Index, tiles: Value) -> None:
         plan, code, lanes, block = self._plan, tiles.code, self._plan.lanes, self._plan.staged_block
