@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxops.casting import is_float, is_integer
 from jaxops.fusion.post_ops import PostOps
+from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.values import BOOL, F32, F64, Value, unsigned
 from jaxops.resizing.resampling import Resampling, TabledPass
 
@@ -27,6 +28,8 @@ class Problem:
     dtype: np.dtype  # of the resized values, which the post-ops receive
     post_ops: PostOps
     operand_shapes: tuple[tuple[int, ...], ...] = ()  # of the same rank as the data
+    zero_point: float = 0
+    gain: float = 1
 
     @classmethod
     def chain(
@@ -54,7 +57,8 @@ class Problem:
             problems.append(cls(shape, input_dtype, group, accumulator, between, PostOps((between,))))
             shape, input_dtype = problems[-1].output_shape, between
         last = cls(shape, input_dtype, groups[-1], accumulator, resampling.dtype, post_ops)
-        return [*problems, last.with_operands(operand_shapes)]
+        first, *others = *problems, last.with_operands(operand_shapes)
+        return [replace(first, zero_point=resampling.zero_point, gain=resampling.gain), *others]
 
     def with_operands(self, shapes: Sequence[tuple[int, ...]]) -> Problem:
         """Operands of these shapes have to be broadcast to the result's `operand_shapes`."""
@@ -84,6 +88,17 @@ class Problem:
         """What a kernel loads its input as."""
         return self.work_dtype if self.copies else self.input_dtype
 
+    @property
+    def changes_inputs(self) -> bool:
+        return self.zero_point != 0 or self.gain != 1
+
+    def widened(self, sample: Value, is_input: bool) -> Value:
+        """As sums take it. It is one of the input, or else of an earlier pass."""
+        wide = convert(sample, self.work_dtype)
+        if is_input and self.zero_point:
+            wide -= self.zero_point
+        return wide * self.gain if is_input and self.gain != 1 else wide
+
     def typed(self, sample: Value) -> Value:
         """A copy's plain bits in the input's dtype again. A sum stays as it is."""
         if not self.copies:
@@ -103,7 +118,10 @@ class Problem:
     def is_bounded(self) -> bool:
         """Whether every sum is known to be finite and to fit in 32 bits."""
         gains = (abs(each.table.weights).sum(axis=1).max() for each in self.passes)
-        return is_integer(self.input_dtype) and math.prod(gains) * 256**self.input_dtype.itemsize < 2**30
+        return (
+            is_integer(self.input_dtype)
+            and self.gain * math.prod(gains) * 256**self.input_dtype.itemsize < 2**30
+        )
 
     def _operand_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """An operand varies along all of the inner axes or along none."""

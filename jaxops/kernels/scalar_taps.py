@@ -49,9 +49,8 @@ class ScalarTaps:
             if self._weights is None:
                 return loaded
             weight = self.weight(output, tap)
-            if totals is None:
-                return [weight * sample for sample in loaded]
-            return [multiply_add(weight, *pair) for pair in zip(loaded, totals, strict=True)]
+            pairs = zip(loaded, totals or [loaded[0].like(0)] * len(loaded), strict=True)
+            return [multiply_add(weight, *pair) for pair in pairs]
 
         return [self.zero_if_empty(output, total) for total in self._indices.code.fold(self.count, add_tap)]
 

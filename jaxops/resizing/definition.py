@@ -24,6 +24,8 @@ def resample(x: jax.Array, resampling: Resampling) -> jax.Array:
     passes, pads = resampling.tabled_passes()
     if not resampling.is_ordered and not any(each.table.is_traced for each in passes):
         passes.sort(key=_cheapest_first)
+    if resampling.zero_point or resampling.gain != 1:
+        x = (x.astype(resampling.accumulator) - resampling.zero_point) * resampling.gain
     for index, (axis, table, rounding) in enumerate(passes + pads):
         if resampling.accumulator is None:
             x = _pick(x, axis, table)
@@ -35,6 +37,8 @@ def resample(x: jax.Array, resampling: Resampling) -> jax.Array:
         x = apply(x, axis, table, resampling.accumulator)
         if rounding:
             x = round_sums(x, rounding)
+    if passes and resampling.accumulator is not None and is_float(resampling.dtype):
+        x = jnp.where(x == 0, 0, x)  # Sums start from +0, but XLA would drop that term.
     return saturating_cast(x, resampling.dtype)
 
 

@@ -46,19 +46,24 @@ class Resampling:
 
     `accumulator` is float32, float64, or int32 for tables of whole numbers. None means that every table
     picks one input, whose bits are copied. Passes run in the order given only if one of them rounds.
+    Sums take each input as `(x - zero_point) * gain`, which keeps their zeros exact and their range small.
+    Only integer data has a zero point, and either needs a table that is not the identity.
     """
 
     passes: tuple[Pass, ...]
     accumulator: np.dtype | None
     dtype: np.dtype
     transposed: bool = False
+    zero_point: float = 0
+    gain: float = 1
 
     def __post_init__(self) -> None:
         check_passes(self.passes)
 
     def __repr__(self) -> str:
         passes = ", ".join(f"{each.axis}: {each.sampling}" for each in self.passes)
-        return f"{{{passes}}}{'.T' if self.transposed else ''}"
+        load = f" of (x - {self.zero_point:g}) * {self.gain:g}" if self.zero_point or self.gain != 1 else ""
+        return f"{{{passes}}}{'.T' if self.transposed else ''}{load}"
 
     @property
     def is_ordered(self) -> bool:
@@ -80,7 +85,7 @@ class Resampling:
             one = 2.0 ** (each.rounding.shift if each.rounding else 0)
             return np.allclose(each.sampling.table().weights.sum(axis=1), one, rtol=rtol, atol=0)
 
-        return not self.transposed and all(map(sums_to_one, self.passes))
+        return not self.transposed and self.gain == 1 and all(map(sums_to_one, self.passes))
 
     def tabled_passes(self) -> tuple[list[TabledPass], list[TabledPass]]:
         """The passes that do something, and then any that only pad their result with zeros.
@@ -111,7 +116,7 @@ class Resampling:
         accumulator = (
             accumulator_for(self.dtype, input_dtype) if self.accumulator is None else self.accumulator
         )
-        return Resampling(self.passes, accumulator, input_dtype, not self.transposed)
+        return Resampling(self.passes, accumulator, input_dtype, not self.transposed, gain=self.gain)
 
 
 def accumulator_for(input_dtype: np.dtype, dtype: np.dtype) -> np.dtype:

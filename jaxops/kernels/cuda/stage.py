@@ -41,8 +41,11 @@ def emit_stage(
 ) -> None:
     stage, counts = plan.stages[number], plan.items(number)
     taps, open_sums, dtype = {}, [], source.dtype
+    first_axis = next((axis for each in plan.stages for axis in each.axes), None)
     for axis, per_round in plan.unrolling(stage).items():
-        write = functools.partial(Taps, writer, plan.problem, sample_dtype=dtype, lanes=stage.lanes)
+        write = functools.partial(
+            Taps, writer, plan.problem, sample_dtype=dtype, reads_input=axis == first_axis, lanes=stage.lanes
+        )
         if stage.spreads and axis == stage.walk:
             parts = (replace(plan.grid.axes[axis], table=table) for table in plan.spread_tables(axis))
             open_sums = [write(part, per_round=plan.spread_tables(axis)[0].taps) for part in parts]

@@ -10,7 +10,7 @@ from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda.device import VECTOR_BYTES, KernelWriter
 from jaxops.kernels.cuda.memory import Lanes, load_aligned
 from jaxops.kernels.grid import Axis
-from jaxops.kernels.ir.conversions import convert, round_sums
+from jaxops.kernels.ir.conversions import round_sums
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import F32, I32, U8, U16, U32, Value, multiply_add, select
 from jaxops.kernels.problem import Problem
@@ -32,6 +32,7 @@ class Taps:
         problem: Problem,
         axis: Axis,
         sample_dtype: np.dtype,
+        reads_input: bool,
         lanes: int,
         per_round: int,
     ) -> None:
@@ -39,10 +40,9 @@ class Taps:
         weights = axis.table.weights
         self._code, self._problem, self._rounding = writer.code, problem, axis.rounding
         self._outputs, self.count = weights.shape
-        self._lanes, self._round = lanes, per_round
-        self._as_subnormals = (
-            problem.work_dtype == F32 and sample_dtype in (U8, U16) and _has_modest_weights(problem)
-        )
+        self._lanes, self._round, self._reads_input = lanes, per_round, reads_input
+        is_unsigned = sample_dtype in (U8, U16) and not problem.changes_inputs
+        self._as_subnormals = problem.work_dtype == F32 and is_unsigned and _has_modest_weights(problem)
         self._can_be_absent = (weights == 0).any(axis=0) & (not problem.zero_weights_suffice)
         self._first = writer.table(axis.table.first.astype(I32))
 
@@ -63,7 +63,7 @@ class Taps:
         """Samples in the form that sums take."""
         if self._as_subnormals:
             return [x.resized(U32).view(F32) for x in samples]
-        return [convert(x, self._problem.work_dtype) for x in samples]
+        return [self._problem.widened(x, self._reads_input) for x in samples]
 
     def summer(self, outputs: Sequence[Value]) -> Callable[[Samples], Lanes]:
         """Makes sums of prepared samples, for an output per lane or one for them all.
@@ -100,7 +100,7 @@ class Taps:
             added = []
             for lane, x in enumerate(samples([start, tap])):
                 weight, total = weights[lane % len(weights)][tap], sums[lane] if sums else x.like(0)
-                term = x if self._problem.copies else multiply_add(x, weight, total) if sums else x * weight
+                term = x if self._problem.copies else multiply_add(x, weight, total)
                 added.append(select(weight.differs(0), term, total) if can_be_absent else term)
             sums = added
         assert sums is not None

@@ -1,5 +1,7 @@
 """Kernel problems from raw tap tables, and their results by NumPy."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -28,6 +30,11 @@ def resize_problem(x, size, axes, mode="linear", antialias=True, backward=False,
     return problem_for(x, resampling.transpose(x.dtype) if backward else resampling, post_op, operands)
 
 
+def loading_problem(x, **load):
+    resampling = plan_resize(x.shape, x.dtype, (21, 45), None, (0, 1), "cubic", True, False, np.dtype("f4"))
+    return problem_for(x, replace(resampling, **load))
+
+
 def problem_for(x, resampling, post_op=None, operands=()):
     post_ops = post_ops_of(post_op or (lambda y: y), resampling.dtype, *(a.dtype for a in operands))
     (problem,) = Problem.chain(x.shape, x.dtype, resampling, post_ops, [a.shape for a in operands])
@@ -53,7 +60,7 @@ def ragged_resampling(x, sizes, taps, accumulator, rounding=None):
 
 def exact_result(problem, x):
     """Before the cast to the result's dtype."""
-    x = np.asarray(x, np.float64)
+    x = (np.asarray(x, np.float64) - problem.zero_point) * problem.gain
     for axis, table, rounding in problem.passes:
         samples = np.moveaxis(x, axis, -1)[..., table.indices]
         with np.errstate(invalid="ignore"):

@@ -13,7 +13,13 @@ from jaxops.kernels.cpu.targets import host_target, host_targets
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TapTable
 from tests.jaxops.kernels.guarded import run_guarded
-from tests.jaxops.kernels.problems import exact_result, problem_for, ragged_resampling, resize_problem
+from tests.jaxops.kernels.problems import (
+    exact_result,
+    loading_problem,
+    problem_for,
+    ragged_resampling,
+    resize_problem,
+)
 from tests.jaxops.resizing import oracle
 
 each_target = pytest.mark.parametrize("target", host_targets().values(), ids=list(host_targets()))
@@ -65,6 +71,13 @@ def test_every_pipeline_on_a_ragged_table(rng, target, dtype, taps, accumulator,
     check_every_pipeline(
         problem_for(x, ragged_resampling(x, {1: 90, 0: 19}, taps, accumulator, rounding)), target, x
     )
+
+
+@each_target
+@pytest.mark.parametrize(("dtype", "load"), [("uint8", {"zero_point": 77}), ("float32", {"gain": 0.25})])
+def test_every_pipeline_shifts_and_scales_each_input_once(rng, target, dtype, load):
+    x = oracle.noise(rng, (9, 70, 4), dtype)
+    check_every_pipeline(loading_problem(x, **load), target, x)
 
 
 @each_target

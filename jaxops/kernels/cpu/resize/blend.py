@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, row_block, rows
-from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import Value, multiply_add
 from jaxops.kernels.scalar_taps import ScalarTaps
@@ -76,11 +75,11 @@ class BlendRows(Stage):
         def add_tap(number: Index, row: list[Index], total: Value | None) -> Value:
             taps = dict(zip(tables, combinations[number] if combinations else [number], strict=True))
             source = [tables[a].index(at, taps[a]) if a in taps else at for a, at in enumerate(row)]
-            sample = convert((job.source.row(source) + column).load(lanes), self.problem.work_dtype)
+            sample = self.widening(job)((job.source.row(source) + column).load(lanes))
             if self.problem.copies or not taps:
                 return sample
             weight = functools.reduce(operator.mul, (tables[a].weight(row[a], taps[a]) for a in taps))
-            return weight * sample if total is None else multiply_add(weight, sample, total)
+            return multiply_add(weight, sample, 0 if total is None else total)
 
         def add_taps(number: Index, totals: list[Value] | None) -> list[Value]:
             return [add_tap(number, row, totals[at] if totals else None) for at, row in enumerate(block)]

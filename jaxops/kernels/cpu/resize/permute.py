@@ -24,7 +24,6 @@ from jaxops.kernels.cpu.resize.tile import (
     rows,
 )
 from jaxops.kernels.cpu.shuffles import permute
-from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import BOOL, I64, Pointer, Value, multiply_add, select, unsigned
 from jaxops.resizing.pieces import pieces
@@ -84,46 +83,47 @@ class PermuteRows(Stage):
             vector = code.variable(span.tile * vectors)
             for column in code.blocks(start, code.value(width), lanes):
                 windows = [job.source.row(row) + tables.starts[vector.value] for row in block]
-                totals = self._filter(windows, tables, tables.patterns[vector.value].resized(I64), taps)
+                totals = self._filter(job, windows, tables, tables.patterns[vector.value].resized(I64), taps)
                 for row, total in zip(block, totals, strict=True):
                     job.store(row, column, total)
                 vector.value += 1
 
-    def _filter(self, windows: list[Pointer], tables: _Tables, pattern: Value, taps: Index) -> list[Value]:
+    def _filter(
+        self, job: StageJob, windows: list[Pointer], tables: _Tables, pattern: Value, taps: Index
+    ) -> list[Value]:
         lanes, indices = self._window.lanes, tables.indices + pattern * self._index_lanes
         masked = not self.problem.zero_weights_suffice and not self.row_table.weights.all()
         loaded: dict[Pointer, list[Value]] = {}
 
         def add_tap(tap: Index, totals: list[Value] | None) -> list[Value]:
             weight = (tables.weights + (pattern * taps + tap) * lanes).load(lanes)
-            samples = [self._samples(window, indices, tap, loaded) for window in windows]
+            samples = [self._samples(job, window, indices, tap, loaded) for window in windows]
             if masked:
                 samples = [select(weight.differs(0), sample, 0) for sample in samples]
             if self.problem.copies:
                 return samples
-            if totals is None:
-                return [weight * sample for sample in samples]
-            return [multiply_add(weight, *pair) for pair in zip(samples, totals, strict=True)]
+            pairs = zip(samples, totals or [weight.like(0)] * len(samples), strict=True)
+            return [multiply_add(weight, *pair) for pair in pairs]
 
         return pattern.code.fold(taps, add_tap)
 
     def _samples(
-        self, start: Pointer, indices: Pointer, tap: Index, loaded: dict[Pointer, list[Value]]
+        self, job: StageJob, start: Pointer, indices: Pointer, tap: Index, loaded: dict[Pointer, list[Value]]
     ) -> Value:
         """Each lane's input for one tap. `loaded` remembers the window that earlier taps used."""
-        window, dtype, channels = self._window, self.problem.work_dtype, self.grid.channels
+        window, widened, channels = self._window, self.widening(job), self.grid.channels
         if not window.registers:
-            return convert((start + tap * channels).gather(indices[i] for i in range(window.lanes)), dtype)
-        width, first_tap = self._register_lanes, tap
+            return widened((start + tap * channels).gather(indices[i] for i in range(window.lanes)))
+        width, first_tap, widens_first = self._register_lanes, tap, window.dtype == self.problem.work_dtype
         if window.taps > 1:
             first_tap = min(tap - tap % window.taps, self.row_table.taps - window.taps)
         if window.taps == 1 or tap % window.taps == 0:
             parts = (start + (first_tap * channels + part * width) for part in range(window.registers))
-            loaded[start] = [convert(part.load(width), window.dtype) for part in parts]
+            registers = [part.load(width) for part in parts]
+            loaded[start] = list(map(widened, registers)) if widens_first else registers
         picks = indices.load(width) + ((tap - first_tap) * channels if window.taps > 1 else 0)
-        return convert(
-            permute(self.target.permute(window.dtype), loaded[start], picks).head(window.lanes), dtype
-        )
+        samples = permute(self.target.permute(window.dtype), loaded[start], picks).head(window.lanes)
+        return samples if widens_first else widened(samples)
 
     @property
     def _register_lanes(self) -> int:

@@ -13,7 +13,6 @@ from jaxops.kernels.cpu.resize.tile import (
     row_block,
     rows,
 )
-from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import Pointer, Value
 from jaxops.kernels.scalar_taps import ScalarTaps
@@ -45,12 +44,14 @@ class BlendPixels(Stage):
             for pixel in code.range(span.start, span.start + span.count):
                 for channel in code.blocks(0, channels, lanes):
                     sources = [job.source.row(row) + channel for row in block]
-                    for row, total in zip(block, self._filter(sources, taps, pixel, lanes), strict=True):
+                    for row, total in zip(block, self._filter(job, sources, taps, pixel, lanes), strict=True):
                         job.store(row, pixel * channels + channel, total)
 
-    def _filter(self, sources: list[Pointer], taps: ScalarTaps, pixel: Index, lanes: int) -> list[Value]:
+    def _filter(
+        self, job: StageJob, sources: list[Pointer], taps: ScalarTaps, pixel: Index, lanes: int
+    ) -> list[Value]:
         def samples(index: Value) -> list[Value]:
             loaded = ((source + index * self.grid.channels).load(lanes) for source in sources)
-            return [convert(each, self.problem.work_dtype) for each in loaded]
+            return list(map(self.widening(job), loaded))
 
         return taps.weighted_sums(pixel, samples)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,6 +92,10 @@ class Stage(ABC):
     def private_bytes(self, source: Extents, result: Extents) -> int:
         """The scratch memory that the stage needs for itself."""
         return 0
+
+    def widening(self, job: StageJob) -> Callable[[Value], Value]:
+        """Makes the samples that this stage loads ready for sums."""
+        return functools.partial(self.problem.widened, is_input=job.reads_input)
 
     @abstractmethod
     def cycles(self, source: Extents, result: Extents) -> float:

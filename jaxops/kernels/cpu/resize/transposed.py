@@ -17,7 +17,6 @@ from jaxops.kernels.cpu.resize.tile import (
     rows,
 )
 from jaxops.kernels.cpu.shuffles import transpose
-from jaxops.kernels.ir.conversions import convert
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import Pointer, Value, minimum
 from jaxops.kernels.scalar_taps import ScalarTaps
@@ -70,7 +69,7 @@ class TransposedRows(Stage):
         for first_row in rows(code, job.box, (axis, height)):
             block = row_block(first_row, axis, height)
             for column in code.blocks(start, input_width, lanes):
-                square = [convert((job.source.row(row) + column).load(lanes), private.dtype) for row in block]
+                square = [self.widening(job)((job.source.row(row) + column).load(lanes)) for row in block]
                 for offset, vector in enumerate(transpose(square + square[:1] * (lanes - height))):
                     (turned + (column + offset) * lanes).store(vector)
             for pixel in code.blocks(outputs.start, code.value(outputs.count), 1):

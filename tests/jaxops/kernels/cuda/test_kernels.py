@@ -16,7 +16,13 @@ from jaxops.kernels.cuda.moves import Move, is_usable, moves
 from jaxops.kernels.cuda.planner import first_plans
 from jaxops.resizing.resampling import Rounding
 from tests.jaxops.kernels.cuda.emulator import HOPPER, Emulation, emulate
-from tests.jaxops.kernels.problems import exact_result, problem_for, ragged_resampling, resize_problem
+from tests.jaxops.kernels.problems import (
+    exact_result,
+    loading_problem,
+    problem_for,
+    ragged_resampling,
+    resize_problem,
+)
 from tests.jaxops.resizing import oracle
 
 
@@ -68,6 +74,13 @@ def check_every_pipeline(run, problem, x):
 def test_every_pipeline(run, shape, size, dtype, mode):
     x = noise_with_holes(shape, dtype)
     check_every_pipeline(run, resize_problem(x, size, (-3, -2), mode), x)
+
+
+@each_runner
+@pytest.mark.parametrize(("dtype", "load"), [("uint8", {"zero_point": 77}), ("float32", {"gain": 0.25})])
+def test_every_pipeline_shifts_and_scales_each_input_once(run, dtype, load):
+    x = noise_with_holes((9, 70, 4), dtype)
+    check_every_pipeline(run, loading_problem(x, **load), x)
 
 
 @each_runner
