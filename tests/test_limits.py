@@ -44,7 +44,7 @@ REFUSALS = {
     "onnx_resize(ones(4, 400), sizes=(2**26, 4), keep_aspect_ratio_policy='not_smaller')": AXIS,
     f"onnx_resize(ones(4, 4), sizes=(2**26, 2**26), {CROP})": RESULT,
     "opencv_resize(ones(4, 4), (10**12, 4))": AXIS,
-    "opencv_resize(ones(4, 4), None, 1e300, 1e300)": AXIS,
+    "opencv_resize(ones(4, 4), None, None, 1e300, 1e300)": AXIS,
     "pillow_resize(ones(4, 4, 4, dtype='uint8'), (10**12, 4))": AXIS,
     "pillow_resize(ones(4, 4), (4, 4), box=(0, 0, 1e30, 1))": "not a region",
     "pillow_resize(ones(2**20, 1, dtype='uint8'), (2**20, 1), width_first=True)": RESULT,

@@ -96,6 +96,8 @@ class PostOps:
             raise NotElementwise(f"{eqn.primitive.name} does not have exactly one result")
         flattener = _Flattener(len(eqn.invars))
         (result,) = flattener.equation(eqn, list(range(len(eqn.invars))))
+        if not all(_broadcasts(_type(atom), _type(eqn.outvars[0]).shape) for atom in eqn.invars):
+            raise NotElementwise("it has an operand of another shape or kind, as for its derivative alone")
         return cls(tuple(_type(atom).dtype for atom in eqn.invars), tuple(flattener.steps), result)
 
     @property
@@ -176,6 +178,7 @@ class _Flattener:
         return list(map(read, program.jaxpr.outvars))
 
     def equation(self, eqn: JaxprEqn, arguments: list[Argument]) -> list[Argument]:
+        eqn = jax_compat.as_classic(eqn)
         name = eqn.primitive.name
         if eqn.effects:
             raise NotElementwise(f"{name} has a side effect")
@@ -203,6 +206,12 @@ def _is_float32_division(step: Step) -> bool:
 
 def _type(atom: Any) -> ShapedArray:
     return atom.aval
+
+
+def _broadcasts(operand: ShapedArray, shape: tuple[Any, ...]) -> bool:
+    if not (jnp.issubdtype(operand.dtype, np.number) or operand.dtype == bool) or operand.ndim > len(shape):
+        return False
+    return all(own in (1, length) for own, length in zip(operand.shape[::-1], shape[::-1], strict=False))
 
 
 def _only_broadcasts(eqn: JaxprEqn) -> bool:
