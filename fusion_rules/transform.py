@@ -25,6 +25,7 @@ from fusion_rules.rules.fusion import FSV32_NETWORK
 from fusion_rules.tracing import Traced
 from jaxops import arguments
 from jaxops.backends import current_backend
+from jaxops.derivatives import sparse_jvp
 from layouts import Layout, jax_compat
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -119,7 +120,7 @@ class Optimization:
 
             engine = Engine(self.rules, "derivatives are being taken")
             with jaxops.backend(backend), self.rewritten(known, engine) as exact:
-                return jax.jvp(function, [arrays[index] for index in moving], list(moving.values()))
+                return sparse_jvp(function, [arrays[index] for index in moving], list(moving.values()))
 
         return lambda *arrays: optimized(*(arrays[index] for index in chosen))
 

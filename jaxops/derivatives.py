@@ -1,9 +1,11 @@
 """Derivative rules for a primitive that stands for a plain JAX function."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 
 from layouts import jax_compat
 from layouts.jax_compat import Zero
@@ -15,7 +17,29 @@ def jvp_of(definition: Definition, primals: Sequence[Any], tangents: Sequence[An
     # Constants must stay constants: a zero tangent times an infinite slope would be NaN.
     varying = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, Zero)]
     function = as_function_of(varying, primals, definition)
-    return jax.jvp(function, [primals[index] for index in varying], [tangents[index] for index in varying])
+    points, directions = ([each[index] for index in varying] for each in (primals, tangents))
+    (result,), (tangent,) = sparse_jvp(lambda *args: [function(*args)], points, directions)
+    return result, Zero(tangent.aval) if isinstance(tangent, SymbolicZero) else tangent
+
+
+def sparse_jvp(
+    function: Callable[..., list[Any]], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """`jax.jvp`, except that a result with no derivative gets a `SymbolicZero`, and not an array of zeros."""
+    has_derivative: set[int] = set()
+
+    @jax.custom_jvp
+    def probe(results: list[Any]) -> list[Any]:
+        return results
+
+    @functools.partial(probe.defjvp, symbolic_zeros=True)
+    def observe(results: Any, moves: Any) -> Any:
+        has_derivative.update(n for n, each in enumerate(moves[0]) if not isinstance(each, SymbolicZero))
+        return results[0], moves[0]
+
+    results, moves = jax.jvp(lambda *args: probe(function(*args)), primals, tangents)
+    zeros = (SymbolicZero(jax.typeof(each).to_tangent_aval()) for each in results)
+    return results, [moves[n] if n in has_derivative else zero for n, zero in enumerate(zeros)]
 
 
 def transpose_of(definition: Definition, cotangent: Any, args: Sequence[Any]) -> list[Any]:
