@@ -283,7 +283,7 @@ def _check_problems(draw, elements, run):
 
 @jax.enable_x64(True)
 def any_cpu_pipeline(draw):
-    """Between guard pages, with stages and tiles that the planner might choose on another machine."""
+    """Between guard pages, with phases and tiles that the planner might choose on another machine."""
 
     def run(problem, x, operands):
         plan = draw.one_of(*candidate_plans(problem, host_target(), limit=None))
@@ -291,7 +291,7 @@ def any_cpu_pipeline(draw):
             plan = replace(plan, tile=tuple(axis.output_length for axis in plan.grid.axes))
             for _ in range(draw.integer(0, 10)):
                 plan = draw.one_of(*smaller_tiles(plan) or [plan])
-        draw.note(stages=[(type(each).__name__, each.axes) for each in plan.stages], tile=plan.tile)
+        draw.note(phases=[(type(each).__name__, each.axes) for each in plan.phases], tile=plan.tile)
         inputs = x, *map(np.broadcast_to, operands, problem.operand_shapes)
         return run_guarded(write_kernel(plan), problem.output_shape, problem.post_ops.dtype, *inputs)
 

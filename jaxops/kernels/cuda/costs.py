@@ -9,7 +9,7 @@ import operator
 from typing import NamedTuple
 
 from jaxops.kernels.counts import ceil_div
-from jaxops.kernels.cuda.demands import Bytes, Traffic, Waits, Work, moved_bytes, phases
+from jaxops.kernels.cuda.demands import Bytes, Traffic, Waits, Work, demands, moved_bytes
 from jaxops.kernels.cuda.device import WARP, Gpu
 from jaxops.kernels.cuda.plan import Plan
 
@@ -85,13 +85,13 @@ def cycles(plan: Plan, gpu: Gpu, prices: Prices = PRICES) -> float:
     blocks, threads, shared_bytes = plan.launch
     issue = cache = registers = 0.0
     latency = prices.block_start
-    for phase in phases(plan):
-        instructions, warps = _total(phase.work, prices.work), ceil_div(phase.items, WARP)
+    for each in demands(plan):
+        instructions, warps = _total(each.work, prices.work), ceil_div(each.items, WARP)
         issue += warps * instructions
-        cache += warps * _total(phase.traffic, prices.traffic)
-        waits = _total(phase.waits, prices.waits) + instructions * prices.instruction_wait
-        latency += ceil_div(phase.items, threads) * waits
-        registers = max(registers, phase.registers)
+        cache += warps * _total(each.traffic, prices.traffic)
+        waits = _total(each.waits, prices.waits) + instructions * prices.instruction_wait
+        latency += ceil_div(each.items, threads) * waits
+        registers = max(registers, each.registers)
     turns = ceil_div(blocks, gpu.processors)
     waves = max(1, turns / resident_blocks(threads, registers, shared_bytes))
     memory = blocks / gpu.processors * _total(moved_bytes(plan), prices.bytes)

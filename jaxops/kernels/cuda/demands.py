@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda.device import SECTOR_BYTES, VECTOR_BYTES, WARP
 from jaxops.kernels.cuda.memory import WORD_BYTES
-from jaxops.kernels.cuda.plan import Box, Plan, Stage
+from jaxops.kernels.cuda.plan import Box, Phase, Plan
 
 _LINE_BYTES = 128
 _SMALL_TILE_BYTES = 16 * 1024
@@ -58,7 +58,7 @@ class Waits(NamedTuple):
     shared_trips: float = 0
 
 
-class Phase(NamedTuple):
+class Demands(NamedTuple):
     """The threads' work between two barriers."""
 
     items: int
@@ -83,12 +83,12 @@ class Bytes(NamedTuple):
     drifting_partial_sectors: float  # whose other part is written much later
 
 
-def phases(plan: Plan) -> list[Phase]:
-    return [*(_stage_phase(plan, number) for number in range(len(plan.stages))), *_realignment(plan)]
+def demands(plan: Plan) -> list[Demands]:
+    return [*(_phase_demands(plan, number) for number in range(len(plan.phases))), *_realignment(plan)]
 
 
 def moved_bytes(plan: Plan) -> Bytes:
-    first, row, tile = plan.stages[0], plan.grid.row_axis, plan.boxes[-1]
+    first, row, tile = plan.phases[0], plan.grid.row_axis, plan.boxes[-1]
     read, needed, loaded = list(plan.boxes[0]), 1.0, float(math.prod(plan.boxes[1][:-1]) * plan.boxes[0][-1])
     for axis in range(row + 1):
         if axis in first.axes and axis != row:  # along a row, skipped inputs share sectors with others
@@ -111,12 +111,12 @@ def moved_bytes(plan: Plan) -> Bytes:
         partial_sectors=partial,
         drifting_partial_sectors=0
         if plan.realigns
-        else partial * math.log2(plan.stages[-1].steps(tile)) * (2 if len(plan.stages) == 1 else 1),
+        else partial * math.log2(plan.phases[-1].steps(tile)) * (2 if len(plan.phases) == 1 else 1),
     )
 
 
 class _Reads(NamedTuple):
-    """How often one share of a stage loads its lanes, and what it does with them."""
+    """How often one share of a phase loads its lanes, and what it does with them."""
 
     steps: int
     samples: float
@@ -127,12 +127,12 @@ class _Reads(NamedTuple):
     rounds: int  # of loops over taps
 
 
-def _reads(plan: Plan, stage: Stage, steps: int) -> _Reads:
+def _reads(plan: Plan, phase: Phase, steps: int) -> _Reads:
     count, fetches, products, rounds = float(steps), 0.0, 0.0, 1
     table_loads: dict[int, float] = {}
-    for axis, unrolled in reversed(plan.unrolling(stage).items()):
+    for axis, unrolled in reversed(plan.unrolling(phase).items()):
         taps = plan.taps(axis)
-        if stage.spreads and axis == stage.walk:
+        if phase.spreads and axis == phase.walk:
             tables = plan.spread_tables(axis)
             chunks = steps + len(tables) - 1
             count = chunks * tables[0].taps
@@ -142,49 +142,49 @@ def _reads(plan: Plan, stage: Stage, steps: int) -> _Reads:
             )
             continue
         table_loads[axis] = (1 + taps / 4) * (
-            count if unrolled < taps else steps if axis == stage.walk else 1
+            count if unrolled < taps else steps if axis == phase.walk else 1
         )
         rounds *= ceil_div(taps, unrolled)
         count *= taps
         products += 0 if plan.problem.copies else count
-        if stage.slides and axis == stage.walk:
+        if phase.slides and axis == phase.walk:
             count = fetches = taps + (steps - 1) * _new_inputs(plan, axis)
     along_row = table_loads.pop(plan.grid.row_axis, 0)
     return _Reads(steps, count, fetches, products, sum(table_loads.values()), along_row, rounds)
 
 
-def _stage_phase(plan: Plan, number: int) -> Phase:
-    problem, stage, box, items = plan.problem, plan.stages[number], plan.boxes[number + 1], plan.items(number)
+def _phase_demands(plan: Plan, number: int) -> Demands:
+    problem, phase, box, items = plan.problem, plan.phases[number], plan.boxes[number + 1], plan.items(number)
     source, result = plan.dtypes[number].itemsize, plan.dtypes[number + 1].itemsize
     reads_global, writes_global = number == 0, number == len(plan.shared_shapes)
-    lanes, at_once, gathers = stage.lanes, plan.steps_at_once(stage, box), plan.grid.row_axis in stage.axes
-    reads = _reads(plan, stage, ceil_div(stage.steps(box), at_once) * at_once)
-    vector_bytes, cursors = stage.width * source, lanes if gathers else stage.groups
-    is_ragged = reads_global and not gathers and plan.input_shape[-1] % stage.width != 0
+    lanes, at_once, gathers = phase.lanes, plan.steps_at_once(phase, box), plan.grid.row_axis in phase.axes
+    reads = _reads(plan, phase, ceil_div(phase.steps(box), at_once) * at_once)
+    vector_bytes, cursors = phase.width * source, lanes if gathers else phase.groups
+    is_ragged = reads_global and not gathers and plan.input_shape[-1] % phase.width != 0
 
     if gathers:
-        loads, load_turns = reads.samples * lanes, _gather_turns(plan, stage, source, items[-1], reads_global)
+        loads, load_turns = reads.samples * lanes, _gather_turns(plan, phase, source, items[-1], reads_global)
     else:
         parts = (
-            stage.width
+            phase.width
             if vector_bytes < WORD_BYTES
             else ceil_div(vector_bytes, VECTOR_BYTES) * (1 + is_ragged)
         )
         loads, load_turns = (
-            reads.samples * stage.groups * parts,
+            reads.samples * phase.groups * parts,
             _vector_turns(vector_bytes, items[-1], reads_global),
         )
-    stores = reads.steps * stage.groups * ceil_div(stage.width * result, VECTOR_BYTES)
-    store_turns = stores * _vector_turns(stage.width * result, items[-1], writes_global)
+    stores = reads.steps * phase.groups * ceil_div(phase.width * result, VECTOR_BYTES)
+    store_turns = stores * _vector_turns(phase.width * result, items[-1], writes_global)
     window, trips = 0, reads.steps / at_once
-    if stage.slides:
-        window = plan.taps(stage.walk)
+    if phase.slides:
+        window = plan.taps(phase.walk)
         trips = reads.fetches - window + 1
-    elif stage.spreads:
-        window = len(plan.spread_tables(stage.walk))
+    elif phase.spreads:
+        window = len(plan.spread_tables(phase.walk))
         trips += window - 1
     trips *= reads.rounds
-    computes, is_guarded = bool(stage.axes) and not problem.copies, not problem.zero_weights_suffice
+    computes, is_guarded = bool(phase.axes) and not problem.copies, not problem.zero_weights_suffice
     work = Work(
         shares=1,
         gathered_lanes=gathers * lanes,
@@ -194,19 +194,19 @@ def _stage_phase(plan: Plan, number: int) -> Phase:
         shared_loads=loads * (not reads_global),
         table_loads=reads.table_loads + reads.row_table_loads * lanes,
         unpackings=reads.samples * lanes * (computes and source < WORD_BYTES and (is_guarded or not gathers)),
-        shifted_words=reads.samples * stage.groups * (3 + vector_bytes / WORD_BYTES) * is_ragged,
+        shifted_words=reads.samples * phase.groups * (3 + vector_bytes / WORD_BYTES) * is_ragged,
         addresses=max(trips, reads.steps * reads.rounds) * cursors * (1 + reads_global),
         steps=reads.steps / at_once + reads.fetches,
-        moves=reads.fetches * (plan.taps(stage.walk) - 1) * lanes,
+        moves=reads.fetches * (plan.taps(phase.walk) - 1) * lanes,
         stores=stores,
         packings=reads.steps * lanes * (result < WORD_BYTES and (computes or gathers)),
-        post_ops=reads.steps * lanes * len(problem.post_ops.steps) * (number == len(plan.stages) - 1),
+        post_ops=reads.steps * lanes * len(problem.post_ops.steps) * (number == len(plan.phases) - 1),
     )
     traffic = Traffic(
         global_reads=loads * load_turns * reads_global,
         shared_reads=loads * load_turns * (not reads_global),
         table_reads=reads.table_loads
-        + reads.row_table_loads * lanes * (1 + stage.width / plan.grid.channels),
+        + reads.row_table_loads * lanes * (1 + phase.width / plan.grid.channels),
         global_writes=store_turns * writes_global,
         shared_writes=store_turns * (not writes_global),
     )
@@ -214,26 +214,28 @@ def _stage_phase(plan: Plan, number: int) -> Phase:
         shares=1,
         global_trips=trips * reads_global,
         scattered_trips=trips * reads_global * (gathers or is_ragged),
-        sliding_trips=trips * reads_global * stage.slides,
-        spreading_trips=trips * stage.spreads,
+        sliding_trips=trips * reads_global * phase.slides,
+        spreading_trips=trips * phase.spreads,
         global_loads=loads * reads_global,
-        table_trips=reads.steps / at_once * (stage.walk in stage.axes),
+        table_trips=reads.steps / at_once * (phase.walk in phase.axes),
         shared_trips=trips * (not reads_global),
     )
     in_flight = loads / trips * (1 if gathers else ceil_div(min(vector_bytes, VECTOR_BYTES), WORD_BYTES))
-    held = lanes * (window + plan.unrolling(stage).get(plan.grid.row_axis, 0) + bool(stage.axes)) + cursors
-    held += stage.spreads * 4 * window  # a chunk's weights
-    return Phase(math.prod(items), work, traffic, waits, 22 + 0.8 * held + min(in_flight, 24) / 2)
+    held = lanes * (window + plan.unrolling(phase).get(plan.grid.row_axis, 0) + bool(phase.axes)) + cursors
+    held += phase.spreads * 4 * window  # a chunk's weights
+    return Demands(math.prod(items), work, traffic, waits, 22 + 0.8 * held + min(in_flight, 24) / 2)
 
 
-def _realignment(plan: Plan) -> list[Phase]:
+def _realignment(plan: Plan) -> list[Demands]:
     if not plan.realigns:
         return []
     (*rows, length), width = plan.pieces, plan.piece_width
     words, waits = width * plan.dtypes[-1].itemsize / WORD_BYTES, Waits(shared_trips=1)
     copying = Work(shares=0.7, shared_loads=2, shifted_words=3 + words, stores=1)
-    middle = Phase(math.prod(rows) * (length // width + 2), copying, Traffic(0, 2 * words, 0, words), waits)
-    ends = Phase(math.prod(rows) * 2 * width, Work(shares=1, stores=1), Traffic(0, 1, 0, WARP / width), waits)
+    middle = Demands(math.prod(rows) * (length // width + 2), copying, Traffic(0, 2 * words, 0, words), waits)
+    ends = Demands(
+        math.prod(rows) * 2 * width, Work(shares=1, stores=1), Traffic(0, 1, 0, WARP / width), waits
+    )
     return [middle, ends] if plan.has_ragged_pieces else [middle]
 
 
@@ -243,10 +245,10 @@ def _partial_sectors(plan: Plan) -> float:
     if plan.realigns:
         run, stride, warp = plan.pieces[-1], math.prod(shape[len(plan.pieces) - 1 :]), math.inf
     else:
-        stage, axis = plan.stages[-1], len(tile) - 1
-        run, warp = min(tile[-1], plan.items(len(plan.stages) - 1)[-1] * stage.width), WARP * stage.width
+        phase, axis = plan.phases[-1], len(tile) - 1
+        run, warp = min(tile[-1], plan.items(len(plan.phases) - 1)[-1] * phase.width), WARP * phase.width
         while (
-            axis and run == math.prod(shape[axis:]) and not (axis - 1 == stage.walk and stage.steps(tile) > 1)
+            axis and run == math.prod(shape[axis:]) and not (axis - 1 == phase.walk and phase.steps(tile) > 1)
         ):
             axis -= 1
             run *= tile[axis]
@@ -276,11 +278,11 @@ def _vector_turns(vector_bytes: int, across: int, is_global: bool) -> float:
     return max(turns, WARP / across) if is_global else turns
 
 
-def _gather_turns(plan: Plan, stage: Stage, itemsize: int, across: int, is_global: bool) -> float:
+def _gather_turns(plan: Plan, phase: Phase, itemsize: int, across: int, is_global: bool) -> float:
     """Neighbouring threads read so many words apart: over several cache lines, or in the same banks."""
     channels = plan.grid.channels
-    step = _step(plan, plan.grid.row_axis) if channels < WARP * stage.width else 1
-    words = stage.width * itemsize / WORD_BYTES * step
+    step = _step(plan, plan.grid.row_axis) if channels < WARP * phase.width else 1
+    words = phase.width * itemsize / WORD_BYTES * step
     if is_global:
         return min(WARP, words + max(0.7, WARP / across - 0.3))
     if words <= 1:

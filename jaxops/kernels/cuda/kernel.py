@@ -1,4 +1,4 @@
-"""Writes the resize kernel: a block finds its tile, and takes it through the stages."""
+"""Writes the resize kernel: a block finds its tile, and takes it through the phases."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxops.kernels.cuda.device import Gpu, Kernel, KernelWriter
 from jaxops.kernels.cuda.memory import Array, Lanes, split_index
+from jaxops.kernels.cuda.phase import Region, Store, emit_phase
 from jaxops.kernels.cuda.plan import Plan
 from jaxops.kernels.cuda.result import emit_realignment, finishing_store
-from jaxops.kernels.cuda.stage import Region, Store, emit_stage
 from jaxops.kernels.ir.conversions import saturating_cast
 from jaxops.kernels.ir.values import Value, minimum
 
@@ -18,15 +18,15 @@ def write_kernel(plan: Plan, gpu: Gpu, writer_type: type[KernelWriter] = KernelW
     corner, outputs = _locate_tile(writer, plan)
     source = Array(writer.input(0, plan.dtypes[0]), plan.input_shape)
     result = Array(writer.result(plan.dtypes[-1]), plan.output_shape)
-    for number, stage in enumerate(plan.stages):
-        corner = [outputs[axis] if axis in stage.axes else start for axis, start in enumerate(corner)]
+    for number, phase in enumerate(plan.phases):
+        corner = [outputs[axis] if axis in phase.axes else start for axis, start in enumerate(corner)]
         region, destination = Region(corner, plan.boxes[number + 1]), result
         if number < len(plan.shared_shapes):
             start = writer.shared() + plan.shared_halves[0] * (number % 2)
             destination = Array(start.to(plan.dtypes[number + 1]), plan.shared_shapes[number], corner)
-        is_last = number == len(plan.stages) - 1
+        is_last = number == len(plan.phases) - 1
         store = finishing_store(writer, plan, destination) if is_last else _passing_store(destination)
-        emit_stage(writer, plan, number, source, region, store)
+        emit_phase(writer, plan, number, source, region, store)
         if destination is not result:
             writer.barrier()
         source = destination

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxops.kernels.counts import ceil_div, round_up
 from jaxops.kernels.cuda.device import MAX_BLOCKS, MAX_SHARED_BYTES, VECTOR_BYTES
-from jaxops.kernels.cuda.plan import Plan, Stage
+from jaxops.kernels.cuda.plan import Phase, Plan
 from jaxops.kernels.grid import Grid
 
 _THREADS = (64, 128, 256)
@@ -25,28 +25,28 @@ _MAX_POST_OP_STEPS = 256
 class Move(NamedTuple):
     """A sign of 1 doubles a number or sets a flag, and -1 halves or clears it."""
 
-    stages: Sequence[int] = ()
-    stage_signs: Mapping[str, int] = {}
+    phases: Sequence[int] = ()
+    phase_signs: Mapping[str, int] = {}
     tile: Mapping[int, int] = {}
     threads: int = 0
     collects: int = 0
 
     def apply(self, plan: Plan) -> Plan:
-        tile, stages = list(plan.tile), list(plan.stages)
+        tile, phases = list(plan.tile), list(plan.phases)
         for axis, sign in self.tile.items():
             tile[axis] = tile_size(plan.grid, axis, _moved(1 << (tile[axis] - 1).bit_length(), sign))
-        for number in self.stages:
-            stage, signs = stages[number], self.stage_signs.items()
-            stages[number] = stage._replace(
-                **{name: _moved(getattr(stage, name), sign) for name, sign in signs}
+        for number in self.phases:
+            phase, signs = phases[number], self.phase_signs.items()
+            phases[number] = phase._replace(
+                **{name: _moved(getattr(phase, name), sign) for name, sign in signs}
             )
         threads, collects = _moved(plan.threads, self.threads), _moved(plan.collects, self.collects)
-        return Plan(plan.problem, plan.grid, tuple(stages), tuple(tile), threads, collects)
+        return Plan(plan.problem, plan.grid, tuple(phases), tuple(tile), threads, collects)
 
 
 def moves(plan: Plan) -> list[Move]:
     axes = [number for number, axis in enumerate(plan.grid.axes) if axis.output_length > 1]
-    every, row, found = range(len(plan.stages)), plan.grid.row_axis, []
+    every, row, found = range(len(plan.phases)), plan.grid.row_axis, []
     for sign in (1, -1):
         for number in every:
             found += [Move([number], {name: sign}) for name in ("slides", "run", "width", "groups")]
@@ -62,10 +62,10 @@ def moves(plan: Plan) -> list[Move]:
 
 
 def is_usable(plan: Plan) -> bool:
-    first, last = plan.stages[0], plan.stages[-1]
+    first, last = plan.phases[0], plan.phases[-1]
     return (
         plan.threads in _THREADS
-        and all(_is_usable_stage(plan, stage) for stage in plan.stages)
+        and all(_is_usable_phase(plan, phase) for phase in plan.phases)
         and (plan.grid.row_axis in first.axes or first.width * plan.dtypes[0].itemsize <= VECTOR_BYTES)
         and last.width * plan.dtypes[-1].itemsize <= 2 * VECTOR_BYTES
         and (last.lanes == 1 or last.lanes * len(plan.problem.post_ops.steps) <= _MAX_POST_OP_STEPS)
@@ -92,17 +92,17 @@ def _moved(setting: Any, sign: int) -> Any:
     return setting * 2 if sign > 0 else max(setting // 2, 1)
 
 
-def _is_usable_stage(plan: Plan, stage: Stage) -> bool:
-    if stage.lanes > _MAX_LANES or stage.run > _MAX_RUN:
+def _is_usable_phase(plan: Plan, phase: Phase) -> bool:
+    if phase.lanes > _MAX_LANES or phase.run > _MAX_RUN:
         return False
-    if not (stage.slides or stage.spreads):
+    if not (phase.slides or phase.spreads):
         return True
-    if stage.axes[-1:] != (stage.walk,):
+    if phase.axes[-1:] != (phase.walk,):
         return False
-    samples, taps = stage.lanes * math.prod(map(plan.taps, stage.axes[:-1])), plan.taps(stage.walk)
-    if stage.slides:
+    samples, taps = phase.lanes * math.prod(map(plan.taps, phase.axes[:-1])), plan.taps(phase.walk)
+    if phase.slides:
         is_short = taps <= _MAX_SLIDING_TAPS and samples * taps <= _MAX_SAMPLES
-        return is_short and not stage.spreads and plan.grid.axes[stage.walk].moves_forward
+        return is_short and not phase.spreads and plan.grid.axes[phase.walk].moves_forward
     # A chunk may reach past the tile's window, which only the input itself allows.
-    tables = plan.spread_tables(stage.walk) if stage is plan.stages[0] else ()
+    tables = plan.spread_tables(phase.walk) if phase is plan.phases[0] else ()
     return bool(tables) and samples * tables[0].taps <= _MAX_SAMPLES and not plan.problem.copies

@@ -1,7 +1,7 @@
-"""`Plan`: how a kernel divides a problem among blocks, stages and threads.
+"""`Plan`: how a kernel divides a problem among blocks, phases and threads.
 
-A block computes one tile of the result. The tile passes through stages, with shared memory between them.
-A stage applies any number of passes as a product of their taps; with none, it only copies.
+A block computes one tile of the result. The tile passes through phases, with shared memory between them.
+A phase applies any number of passes as a product of their taps; with none, it only copies.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _UNROLLED_SAMPLES = 256  # bounds the size of the code, and so the time to compi
 _LOADS_IN_FLIGHT = 8
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     """A thread takes `groups` far-apart vectors of `width` elements through `run` steps along `walk`."""
 
     axes: tuple[int, ...]  # in the order of their passes
@@ -53,7 +53,7 @@ class Stage(NamedTuple):
 class Plan:
     problem: Problem
     grid: Grid
-    stages: tuple[Stage, ...]
+    phases: tuple[Phase, ...]
     tile: tuple[int, ...]  # outputs along each axis; a row of it is whole, or a multiple of every width
     threads: int
     collects: bool = False  # whether results gather in shared memory even if they need not
@@ -61,7 +61,7 @@ class Plan:
     @property
     def settings(self) -> tuple[object, ...]:
         """What tells this plan from others on the same grid."""
-        return self.stages, self.tile, self.threads, self.collects
+        return self.phases, self.tile, self.threads, self.collects
 
     @cached_property
     def input_shape(self) -> Box:
@@ -80,18 +80,18 @@ class Plan:
     @property
     def realigns(self) -> bool:
         """Whether the result passes through shared memory, to leave it in aligned vectors."""
-        return self.collects or self.output_shape[-1] % self.stages[-1].width != 0
+        return self.collects or self.output_shape[-1] % self.phases[-1].width != 0
 
     @property
     def input_alignment(self) -> int:
         """A tile's window into a resized row starts at a multiple of this many elements."""
-        first = self.stages[0]
+        first = self.phases[0]
         is_aligned = self.grid.row_axis not in first.axes and self.input_shape[-1] % first.width == 0
         return first.width if is_aligned else 1
 
     @cached_property
     def boxes(self) -> list[Box]:
-        """What a block reads, and then what each stage makes of it."""
+        """What a block reads, and then what each phase makes of it."""
         outputs = self._in_elements(list(self.tile))
         windows = [axis.inputs_for(size) for axis, size in zip(self.grid.axes, self.tile, strict=True)]
         box, alignment = list(self._in_elements(windows)), self.input_alignment
@@ -99,28 +99,28 @@ class Plan:
             slack = alignment - math.gcd(alignment, self.grid.channels)
             box[-1] = min(round_up(box[-1] + slack, alignment), self.input_shape[-1])
         boxes = [tuple(box)]
-        for stage in self.stages:
+        for phase in self.phases:
             boxes.append(
-                tuple(outputs[axis] if axis in stage.axes else n for axis, n in enumerate(boxes[-1]))
+                tuple(outputs[axis] if axis in phase.axes else n for axis, n in enumerate(boxes[-1]))
             )
         return boxes
 
     @cached_property
     def dtypes(self) -> list[np.dtype]:
-        """Of the input, and of each stage's results."""
+        """Of the input, and of each phase's results."""
         dtypes = [self.problem.source_dtype]
-        for stage in self.stages[:-1]:
-            rounding = self.grid.axes[stage.axes[-1]].rounding if stage.axes else None
+        for phase in self.phases[:-1]:
+            rounding = self.grid.axes[phase.axes[-1]].rounding if phase.axes else None
             if rounding and rounding.saturate_to is not None:
                 dtypes.append(np.dtype(rounding.saturate_to))
             else:
-                dtypes.append(self.problem.work_dtype if stage.axes else dtypes[-1])
+                dtypes.append(self.problem.work_dtype if phase.axes else dtypes[-1])
         return [*dtypes, self.problem.post_ops.dtype]
 
     @cached_property
     def shared_shapes(self) -> list[Box]:
-        """Of the stages that write shared memory. Rows are padded to whole vectors of writer and reader."""
-        widths = [stage.width for stage in self.stages] + [1] * self.realigns
+        """Of the phases that write shared memory. Rows are padded to whole vectors of writer and reader."""
+        widths = [phase.width for phase in self.phases] + [1] * self.realigns
         return [
             (*box[:-1], round_up(box[-1], max(writer, reader)))
             for box, writer, reader in zip(self.boxes[1:], widths, widths[1:], strict=False)
@@ -128,7 +128,7 @@ class Plan:
 
     @cached_property
     def shared_halves(self) -> tuple[int, int]:
-        """Stages take turns to write two regions of shared memory, of these many bytes."""
+        """Phases take turns to write two regions of shared memory, of these many bytes."""
         pairs = zip(self.shared_shapes, self.dtypes[1:], strict=False)
         sizes = [round_up(math.prod(shape) * dtype.itemsize, VECTOR_BYTES) for shape, dtype in pairs]
         return max(sizes[::2], default=0), max(sizes[1::2], default=0)
@@ -162,12 +162,12 @@ class Plan:
         return math.gcd(self.pieces[-1], stride) % self.piece_width != 0
 
     def items(self, number: int) -> Box:
-        """How many shares of a stage's work there are along each axis."""
-        stage, box = self.stages[number], self.boxes[number + 1]
-        counts = [*box[:-1], ceil_div(box[-1], stage.lanes)]
-        counts[stage.walk] = ceil_div(box[stage.walk], stage.run)
-        if stage.groups > 1 and number == len(self.shared_shapes):
-            counts[-1] = round_up(counts[-1], ceil_div(SECTOR_BYTES, stage.width * self.dtypes[-1].itemsize))
+        """How many shares of a phase's work there are along each axis."""
+        phase, box = self.phases[number], self.boxes[number + 1]
+        counts = [*box[:-1], ceil_div(box[-1], phase.lanes)]
+        counts[phase.walk] = ceil_div(box[phase.walk], phase.run)
+        if phase.groups > 1 and number == len(self.shared_shapes):
+            counts[-1] = round_up(counts[-1], ceil_div(SECTOR_BYTES, phase.width * self.dtypes[-1].itemsize))
         return tuple(counts)
 
     def taps(self, axis: int) -> int:
@@ -178,24 +178,24 @@ class Plan:
         table = self.grid.axes[axis].table
         return spread_tables(table) if table else ()
 
-    def unrolling(self, stage: Stage) -> dict[int, int]:
-        """For each pass of `stage`, how many taps are written out. A loop repeats them if there are more."""
-        room, unrolling = _UNROLLED_SAMPLES // stage.lanes, {}
-        for axis in stage.axes:
+    def unrolling(self, phase: Phase) -> dict[int, int]:
+        """For each pass of `phase`, how many taps are written out. A loop repeats them if there are more."""
+        room, unrolling = _UNROLLED_SAMPLES // phase.lanes, {}
+        for axis in phase.axes:
             taps = self.taps(axis)
             if taps > min(room, _UNROLLED_TAPS):
                 taps = min(_LOOP_TAPS, power_of_two_within(max(room // 2, 1)))
             unrolling[axis], room = taps, max(room // taps, 1)
         return unrolling
 
-    def steps_at_once(self, stage: Stage, box: Box) -> int:
+    def steps_at_once(self, phase: Phase, box: Box) -> int:
         """A step with few loads would leave memory idle, so several are written out together."""
-        taps = math.prod(map(self.taps, stage.axes))
-        loads = taps * (stage.lanes if self.grid.row_axis in stage.axes else stage.groups)
+        taps = math.prod(map(self.taps, phase.axes))
+        loads = taps * (phase.lanes if self.grid.row_axis in phase.axes else phase.groups)
         most = (
-            1 if stage.slides or stage.spreads else min(_LOADS_IN_FLIGHT // loads, 64 // (taps * stage.lanes))
+            1 if phase.slides or phase.spreads else min(_LOADS_IN_FLIGHT // loads, 64 // (taps * phase.lanes))
         )
-        return min(max(most, 1), stage.steps(box))
+        return min(max(most, 1), phase.steps(box))
 
     def _in_elements(self, lengths: list[int]) -> Box:
         return (*lengths[:-1], lengths[-1] * self.grid.channels)

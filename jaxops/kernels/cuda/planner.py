@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from jaxops.kernels.cuda.device import MAX_BLOCKS
 from jaxops.kernels.cuda.moves import Move, is_usable, moves, tile_size
-from jaxops.kernels.cuda.plan import Plan, Stage
+from jaxops.kernels.cuda.plan import Phase, Plan
 from jaxops.kernels.grid import Grid, grid_views
 from jaxops.kernels.problem import Problem
 
@@ -48,7 +48,7 @@ class Search:
 
 
 def first_plans(problem: Problem) -> list[Plan]:
-    """One for each view of the data and each way to group the passes, if it fits. One stage always does."""
+    """One for each view of the data and each way to group the passes, if it fits. One phase always does."""
     passes = tuple(each._replace(table=each.table.moving_forward()) for each in problem.passes)
     problem = replace(problem, passes=passes)
     grids = grid_views(problem, _NARROW_PIXEL)
@@ -58,7 +58,7 @@ def first_plans(problem: Problem) -> list[Plan]:
 
 
 def _groupings(problem: Problem, grid: Grid) -> Iterator[tuple[tuple[int, ...], ...]]:
-    """Each way to deal the passes to stages, with and without a stage that first copies the input."""
+    """Each way to deal the passes to phases, with and without a phase that first copies the input."""
     axes = list(map(grid.number_of, problem.passes))
     if not axes:
         yield ((),)
@@ -79,8 +79,8 @@ def _first_plan(problem: Problem, grid: Grid, groups: tuple[tuple[int, ...], ...
     row, leading = grid.row_axis, range(grid.row_axis)
     resized = [axis for axis in reversed(leading) if grid.axes[axis].table]
     longest = max(resized or leading, key=lambda axis: grid.axes[axis].output_length)
-    stages = [Stage(axes, next((a for a in reversed(axes) if a != row), longest)) for axes in groups]
-    plan = Plan(problem, grid, tuple(stages), tuple(tile_size(grid, axis, 1) for axis in range(row + 1)), 256)
+    phases = [Phase(axes, next((a for a in reversed(axes) if a != row), longest)) for axes in groups]
+    plan = Plan(problem, grid, tuple(phases), tuple(tile_size(grid, axis, 1) for axis in range(row + 1)), 256)
 
     # The tile grows along rows first, then along the resized axes in turn, and then along the others.
     turns = [row] * 2 + [*resized, row] * 4 + resized * 12
@@ -91,8 +91,8 @@ def _first_plan(problem: Problem, grid: Grid, groups: tuple[tuple[int, ...], ...
             break
         if is_usable(grown := Move(tile={axis: 1}).apply(plan)) or has_too_many_blocks:
             plan = grown
-    for number, stage in enumerate(stages):
-        lanes = "groups" if row in stage.axes else "width"
+    for number, phase in enumerate(phases):
+        lanes = "groups" if row in phase.axes else "width"
         for setting in (lanes, lanes, "run", "run", "run", "slides"):
             if is_usable(grown := Move([number], {setting: 1}).apply(plan)):
                 plan = grown

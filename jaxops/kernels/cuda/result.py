@@ -1,4 +1,4 @@
-"""The way from the last stage's sums to the result: the cast, the post-ops, and aligned stores."""
+"""The way from the last phase's sums to the result: the cast, the post-ops, and aligned stores."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,8 +7,8 @@ from itertools import zip_longest
 from jaxops.kernels.counts import round_up
 from jaxops.kernels.cuda.device import SECTOR_BYTES, KernelWriter
 from jaxops.kernels.cuda.memory import WORD_BYTES, Array, Lanes, divide
+from jaxops.kernels.cuda.phase import Store, each_item
 from jaxops.kernels.cuda.plan import Plan
-from jaxops.kernels.cuda.stage import Store, each_item
 from jaxops.kernels.ir.conversions import saturating_cast
 from jaxops.kernels.ir.post_op_emitter import emit_post_ops
 from jaxops.kernels.ir.values import BOOL, F32, Value, minimum, select
@@ -65,7 +65,7 @@ def emit_realignment(
 
 def _operand_loader(writer: KernelWriter, plan: Plan, number: int) -> Callable[[Sequence[Value]], Lanes]:
     """Loads what goes with a vector of the result, broadcasting the operand without copying it."""
-    problem, grid, width = plan.problem, plan.grid, plan.stages[-1].width
+    problem, grid, width = plan.problem, plan.grid, plan.phases[-1].width
     shape = problem.operand_shapes[number]
     *lengths, pixels = (math.prod(shape[member] for member in axis.members) for axis in grid.axes)
     channels = math.prod(shape[axis] for axis in problem.inner_axes) if grid.channels > 1 else 1

@@ -1,1 +1,1 @@
-"""The resize kernel: a pipeline of stages that runs on one cache-sized tile at a time."""
+"""The resize kernel: a pipeline of phases that runs on one cache-sized tile at a time."""

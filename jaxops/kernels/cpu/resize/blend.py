@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cpu.resize import costs
-from jaxops.kernels.cpu.resize.tile import Extents, Stage, StageJob, row_block, rows
+from jaxops.kernels.cpu.resize.tile import Extents, Phase, PhaseJob, row_block, rows
 from jaxops.kernels.ir.function import Index
 from jaxops.kernels.ir.values import Value, multiply_add
 from jaxops.kernels.scalar_taps import ScalarTaps
@@ -18,7 +18,7 @@ _REGISTERS_PER_STEP = 4
 
 
 @dataclass(frozen=True, eq=False)
-class BlendRows(Stage):
+class BlendRows(Phase):
     """With several axes, it sums over every combination of their taps. With none, it copies."""
 
     @functools.cached_property
@@ -40,7 +40,7 @@ class BlendRows(Stage):
         )
         return math.prod(result[:-1]) * row_cycles + rereads / costs.CACHE_LINE * missed * costs.REREAD
 
-    def emit(self, job: StageJob) -> None:
+    def emit(self, job: PhaseJob) -> None:
         code, channels, span = job.writer.code, self.grid.channels, job.box[-1]
         lanes, _ = self._step(span.planned_count * channels)
         registers = ceil_div(lanes, self.lanes)
@@ -62,7 +62,7 @@ class BlendRows(Stage):
 
     def _blend(
         self,
-        job: StageJob,
+        job: PhaseJob,
         tables: dict[int, ScalarTaps],
         block: list[list[Index]],
         column: Index,

@@ -16,7 +16,7 @@ def grids(problem: Problem) -> list[Grid]:
 
 
 def _without_unused_inputs(axis: Axis) -> Axis:
-    """Shrinking without antialiasing skips rows, which no stage should then work on."""
+    """Shrinking without antialiasing skips rows, which no phase should then work on."""
     table = axis.table
     if table is None or table.weights.size >= table.input_length:
         return axis

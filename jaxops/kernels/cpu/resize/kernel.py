@@ -1,4 +1,4 @@
-"""Writes the resize kernel: a loop over tiles, and each tile's trip through the stages."""
+"""Writes the resize kernel: a loop over tiles, and each tile's trip through the phases."""
 
 import itertools
 import math
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxops.kernels.cpu.resize.operands import operand_loader
 from jaxops.kernels.cpu.resize.plan import Plan, best_plan
-from jaxops.kernels.cpu.resize.tile import Span, Stage, StageJob, Store, View
+from jaxops.kernels.cpu.resize.tile import Phase, PhaseJob, Span, Store, View
 from jaxops.kernels.cpu.runtime import Kernel, KernelWriter
 from jaxops.kernels.cpu.schedule import Schedule
 from jaxops.kernels.cpu.targets import Target
@@ -25,29 +25,29 @@ def resize_kernel(problem: Problem, target: Target) -> Kernel:
 
 
 def write_kernel(plan: Plan) -> Kernel:
-    stages, problem = plan.stages, plan.stages[0].problem
+    phases, problem = plan.phases, plan.phases[0].problem
     *offsets, scratch_bytes = itertools.accumulate(plan.scratch_parts, initial=0)
     result_bytes = math.prod(problem.output_shape) * problem.post_ops.dtype.itemsize
     cycles = plan.cycles + result_bytes / 64 * len(problem.post_ops.steps)
     schedule = Schedule.of(math.prod(plan.tiles), cycles, scratch_bytes, result_bytes)
-    writer = KernelWriter(stages[0].target, schedule)
+    writer = KernelWriter(phases[0].target, schedule)
     store_result = _result_store(writer, plan)
     input_view = _input_view(writer, plan)
 
     for task in writer.code.range(writer.first_task, writer.stop_task):
         inputs, outputs = _locate_tile(writer, plan, task)
         source, source_box = input_view, inputs
-        for number, stage in enumerate(stages):
-            box = [outputs[axis] if axis in stage.axes else span for axis, span in enumerate(source_box)]
-            if number == len(stages) - 1:
+        for number, phase in enumerate(phases):
+            box = [outputs[axis] if axis in phase.axes else span for axis, span in enumerate(source_box)]
+            if number == len(phases) - 1:
                 result, store = source, store_result
             else:
                 memory = writer.scratch + writer.constants.integer(offsets[2 * number + 2])
                 result = _scratch_view(writer, plan, number + 1, memory, box)
                 store = _scratch_store(result)
             private = writer.scratch + writer.constants.integer(offsets[2 * number + 1])
-            stage.emit(
-                StageJob(writer, source, source_box, number == 0, box, _rounding(stage, store), private)
+            phase.emit(
+                PhaseJob(writer, source, source_box, number == 0, box, _rounding(phase, store), private)
             )
             source, source_box = result, box
     return writer.finish()
@@ -85,7 +85,7 @@ def _dense_view(writer: KernelWriter, origin: Pointer, lengths: Sequence[int], c
 
 
 def _input_view(writer: KernelWriter, plan: Plan) -> View:
-    axes, origin = plan.grid.axes, writer.input(0, plan.stages[0].source_dtype)
+    axes, origin = plan.grid.axes, writer.input(0, plan.phases[0].source_dtype)
     view = _dense_view(writer, origin, [axis.input_length for axis in axes], plan.grid.channels)
     skipping = {number: axis.used_inputs for number, axis in enumerate(axes) if axis.used_inputs is not None}
     return view._replace(
@@ -95,13 +95,13 @@ def _input_view(writer: KernelWriter, plan: Plan) -> View:
 
 def _scratch_view(writer: KernelWriter, plan: Plan, reader: int, memory: Pointer, box: list[Span]) -> View:
     lengths = [*plan.boxes[reader][:-1], plan.row_stride(reader)]
-    view = _dense_view(writer, memory.to(plan.stages[reader].source_dtype), lengths, 1)
+    view = _dense_view(writer, memory.to(plan.phases[reader].source_dtype), lengths, 1)
     corner = view.row([-span.start for span in box[:-1]]) + box[-1].start * -plan.grid.channels
     return View(corner, view.strides)
 
 
-def _rounding(stage: Stage, store: Store) -> Store:
-    rounding = stage.rounding
+def _rounding(phase: Phase, store: Store) -> Store:
+    rounding = phase.rounding
     if rounding is None:
         return store
     return lambda row, column, sums: store(row, column, round_sums(sums, rounding))
@@ -115,7 +115,7 @@ def _scratch_store(view: View) -> Store:
 
 
 def _result_store(writer: KernelWriter, plan: Plan) -> Store:
-    problem, grid = plan.stages[0].problem, plan.grid
+    problem, grid = plan.phases[0].problem, plan.grid
     lengths = [axis.output_length for axis in grid.axes]
     view = _dense_view(writer, writer.result(problem.post_ops.dtype), lengths, grid.channels)
     loaders = [operand_loader(writer, problem, grid, number) for number in range(len(problem.operand_shapes))]

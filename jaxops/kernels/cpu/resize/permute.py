@@ -17,8 +17,8 @@ from jaxops.kernels.counts import ceil_div, power_of_two_within
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
-    Stage,
-    StageJob,
+    Phase,
+    PhaseJob,
     longest_leading_axis,
     row_block,
     rows,
@@ -52,7 +52,7 @@ class _Tables(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class PermuteRows(Stage):
+class PermuteRows(Phase):
     @property
     def reach(self) -> int:
         window = self._window
@@ -68,7 +68,7 @@ class PermuteRows(Stage):
         table_cycles = (2 + self.row_table.taps) * costs.TABLE_LOAD / self._rows_per_step(result)
         return count * (vectors * (window.cycles * window.lanes + table_cycles) + costs.ROW)
 
-    def emit(self, job: StageJob) -> None:
+    def emit(self, job: PhaseJob) -> None:
         code, constants, span = job.writer.code, job.writer.constants, job.box[-1]
         extents = tuple(each.planned_count for each in job.box)
         axis, height, lanes = longest_leading_axis(extents), self._rows_per_step(extents), self._window.lanes
@@ -89,7 +89,7 @@ class PermuteRows(Stage):
                 vector.value += 1
 
     def _filter(
-        self, job: StageJob, windows: list[Pointer], tables: _Tables, pattern: Value, taps: Index
+        self, job: PhaseJob, windows: list[Pointer], tables: _Tables, pattern: Value, taps: Index
     ) -> list[Value]:
         lanes, indices = self._window.lanes, tables.indices + pattern * self._index_lanes
         masked = not self.problem.zero_weights_suffice and not self.row_table.weights.all()
@@ -108,7 +108,7 @@ class PermuteRows(Stage):
         return pattern.code.fold(taps, add_tap)
 
     def _samples(
-        self, job: StageJob, start: Pointer, indices: Pointer, tap: Index, loaded: dict[Pointer, list[Value]]
+        self, job: PhaseJob, start: Pointer, indices: Pointer, tap: Index, loaded: dict[Pointer, list[Value]]
     ) -> Value:
         """Each lane's input for one tap. `loaded` remembers the window that earlier taps used."""
         window, widened, channels = self._window, self.widening(job), self.grid.channels

@@ -7,8 +7,8 @@ from jaxops.kernels.counts import ceil_div, power_of_two_within
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
-    Stage,
-    StageJob,
+    Phase,
+    PhaseJob,
     longest_leading_axis,
     row_block,
     rows,
@@ -23,7 +23,7 @@ _MAX_UNROLLED_TAPS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class BlendPixels(Stage):
+class BlendPixels(Phase):
     def store_lanes(self, result: Extents) -> int:
         return power_of_two_within(min(self.grid.channels, 2 * self.lanes))
 
@@ -33,7 +33,7 @@ class BlendPixels(Stage):
         pixel = registers * (costs.STORE + taps * (costs.BLEND_TAP + self.widening_cycles))
         return math.prod(result) * (pixel + 2 * taps * costs.ROW_TAP / min(_ROWS_PER_STEP, max(result[:-1])))
 
-    def emit(self, job: StageJob) -> None:
+    def emit(self, job: PhaseJob) -> None:
         code, channels, table, span = job.writer.code, self.grid.channels, self.row_table, job.box[-1]
         extents = tuple(each.planned_count for each in job.box)
         axis, lanes = longest_leading_axis(extents), self.store_lanes(extents)
@@ -48,7 +48,7 @@ class BlendPixels(Stage):
                         job.store(row, pixel * channels + channel, total)
 
     def _filter(
-        self, job: StageJob, sources: list[Pointer], taps: ScalarTaps, pixel: Index, lanes: int
+        self, job: PhaseJob, sources: list[Pointer], taps: ScalarTaps, pixel: Index, lanes: int
     ) -> list[Value]:
         def samples(index: Value) -> list[Value]:
             loaded = ((source + index * self.grid.channels).load(lanes) for source in sources)

@@ -1,4 +1,4 @@
-"""Chooses the stages, their order and the tile size, by a rough model of cycles and caches."""
+"""Chooses the phases, their order and the tile size, by a rough model of cycles and caches."""
 
 from __future__ import annotations
 
@@ -16,35 +16,35 @@ from jaxops.kernels.cpu.resize.blend import MAX_UNROLLED_TAPS, BlendRows
 from jaxops.kernels.cpu.resize.grid import grids
 from jaxops.kernels.cpu.resize.permute import PermuteRows
 from jaxops.kernels.cpu.resize.pixels import MIN_CHANNELS, BlendPixels
-from jaxops.kernels.cpu.resize.tile import Extents, Stage
+from jaxops.kernels.cpu.resize.tile import Extents, Phase
 from jaxops.kernels.cpu.resize.transposed import MAX_CHANNELS, TransposedRows
 from jaxops.kernels.cpu.schedule import processor_count
 from jaxops.kernels.cpu.targets import Target
 from jaxops.kernels.grid import Grid
 from jaxops.kernels.problem import Problem
 
-_MIN_TILE_COLUMNS = 64  # no stage has wider vectors of results than this, unless it adapts to the tile
+_MIN_TILE_COLUMNS = 64  # no phase has wider vectors of results than this, unless it adapts to the tile
 _PIPELINES_TO_TILE = 4
 _HOPELESS = 1.8  # no tiling makes up for this much more arithmetic
 
 
 @dataclass(frozen=True)
 class Plan:
-    stages: tuple[Stage, ...]
+    phases: tuple[Phase, ...]
     tile: Extents
 
     @property
     def grid(self) -> Grid:
-        return self.stages[0].grid
+        return self.phases[0].grid
 
     @cached_property
     def boxes(self) -> list[Extents]:
-        """What each stage reads of one tile, and then the tile itself."""
+        """What each phase reads of one tile, and then the tile itself."""
         boxes = [self.tile]
-        for stage in reversed(self.stages):
+        for phase in reversed(self.phases):
             extents = enumerate(boxes[0])
             boxes.insert(
-                0, tuple(self.grid.axes[a].inputs_for(n) if a in stage.axes else n for a, n in extents)
+                0, tuple(self.grid.axes[a].inputs_for(n) if a in phase.axes else n for a, n in extents)
             )
         return boxes
 
@@ -55,10 +55,10 @@ class Plan:
         )
 
     def row_stride(self, reader: int) -> int:
-        """Of the scratch rows that stage number `reader` reads, in elements."""
-        stage = self.stages[reader]
-        per_line = costs.CACHE_LINE // stage.source_dtype.itemsize
-        columns = max(self.boxes[reader][-1] * self.grid.channels + stage.reach, stage.lanes)
+        """Of the scratch rows that phase number `reader` reads, in elements."""
+        phase = self.phases[reader]
+        per_line = costs.CACHE_LINE // phase.source_dtype.itemsize
+        columns = max(self.boxes[reader][-1] * self.grid.channels + phase.reach, phase.lanes)
         if self.grid.row.table is None and columns <= 4 * per_line:
             return self.boxes[reader][-1]  # such rows are pixels, which are read one after another
         # An odd number of lines keeps a column of rows from crowding into one set of the cache.
@@ -66,20 +66,20 @@ class Plan:
 
     @cached_property
     def scratch_parts(self) -> list[int]:
-        """In bytes, for each stage: the rows that it reads, unless they are the input's, and its own part."""
+        """In bytes, for each phase: the rows that it reads, unless they are the input's, and its own part."""
         parts = []
-        for number, stage in enumerate(self.stages):
+        for number, phase in enumerate(self.phases):
             source, result = self.boxes[number : number + 2]
             elements = math.prod(source[:-1]) * self.row_stride(number) if number else 0
             parts += [
-                ceil_div(elements * stage.source_dtype.itemsize, costs.CACHE_LINE) * costs.CACHE_LINE,
-                stage.private_bytes(source, result),
+                ceil_div(elements * phase.source_dtype.itemsize, costs.CACHE_LINE) * costs.CACHE_LINE,
+                phase.private_bytes(source, result),
             ]
         return parts
 
     @property
     def arithmetic_cycles(self) -> float:
-        return sum(stage.cycles(*self.boxes[number : number + 2]) for number, stage in enumerate(self.stages))
+        return sum(phase.cycles(*self.boxes[number : number + 2]) for number, phase in enumerate(self.phases))
 
     @cached_property
     def cycles(self) -> float:
@@ -97,12 +97,12 @@ class Plan:
         fresh = math.prod(
             min(n, length / tiles) for n, length, tiles in zip(box, lengths, self.tiles, strict=True)
         )
-        lines = fresh * self.grid.channels * self.stages[0].source_dtype.itemsize / costs.CACHE_LINE
+        lines = fresh * self.grid.channels * self.phases[0].source_dtype.itemsize / costs.CACHE_LINE
         return lines * costs.MEMORY + _breaks(box, lengths) * costs.READ_START
 
     @property
     def _writing_cycles(self) -> float:
-        last, elements = self.stages[-1], math.prod(self.tile) * self.grid.channels
+        last, elements = self.phases[-1], math.prod(self.tile) * self.grid.channels
         dtype = last.problem.post_ops.dtype
         line = costs.MEMORY + isinstance(last, PermuteRows) * costs.INTERLEAVED_WRITE
         cycles = elements * dtype.itemsize / costs.CACHE_LINE * line
@@ -126,9 +126,9 @@ def best_plan(problem: Problem, target: Target) -> Plan:
 def candidate_plans(problem: Problem, target: Target, limit: int | None = _PIPELINES_TO_TILE) -> list[Plan]:
     """The `limit` most promising pipelines, each with its best tile."""
     untiled = [
-        Plan(stages, tuple(axis.output_length for axis in grid.axes))
+        Plan(phases, tuple(axis.output_length for axis in grid.axes))
         for grid in grids(problem)
-        for stages in _pipelines(problem, grid, target)
+        for phases in _pipelines(problem, grid, target)
     ]
     untiled.sort(key=lambda plan: plan.arithmetic_cycles)
     if limit is not None:
@@ -158,7 +158,7 @@ def _ever_smaller_tiles(plan: Plan) -> Iterator[Plan]:
 
 def smaller_tiles(plan: Plan) -> list[Plan]:
     tiles = (_halved(plan, axis) for axis in range(len(plan.tile)))
-    return [Plan(plan.stages, tile) for tile in tiles if tile != plan.tile]
+    return [Plan(plan.phases, tile) for tile in tiles if tile != plan.tile]
 
 
 def _halved(plan: Plan, axis: int) -> Extents:
@@ -171,12 +171,12 @@ def _halved(plan: Plan, axis: int) -> Extents:
     return (*plan.tile[:axis], size, *plan.tile[axis + 1 :])
 
 
-def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[Stage, ...]]:
+def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[Phase, ...]]:
     @cache
-    def stage(kind: type[Stage], axes: tuple[int, ...], source_dtype: np.dtype) -> Stage:
+    def phase(kind: type[Phase], axes: tuple[int, ...], source_dtype: np.dtype) -> Phase:
         return kind(problem, grid, target, axes, source_dtype)
 
-    row_kinds: list[type[Stage]] = [PermuteRows]
+    row_kinds: list[type[Phase]] = [PermuteRows]
     if grid.channels <= MAX_CHANNELS and not problem.copies:
         row_kinds.append(TransposedRows)
     if grid.channels >= MIN_CHANNELS:
@@ -188,16 +188,16 @@ def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[S
                 steps.append((BlendRows, ()))
             # A copy to scratch converts each sample just once, and gives a short row room to be overread.
             for copy in ([], [(BlendRows, ())]) if steps[0][0] is not BlendRows else ([],):
-                stages, dtype = [], problem.source_dtype
+                phases, dtype = [], problem.source_dtype
                 for kind, axes in copy + steps:
-                    stages.append(stage(kind, axes, dtype))
-                    dtype = _stored_dtype(stages[-1])
-                if stages[0].reach <= grid.row.input_length * grid.channels:
-                    yield tuple(stages)
+                    phases.append(phase(kind, axes, dtype))
+                    dtype = _stored_dtype(phases[-1])
+                if phases[0].reach <= grid.row.input_length * grid.channels:
+                    yield tuple(phases)
 
 
 def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
-    """The ways to share the resized axes out over consecutive stages."""
+    """The ways to share the resized axes out over consecutive phases."""
     taps = {grid.number_of(each): each.table.taps for each in problem.passes}
     if problem.is_ordered:
         yield [(axis,) for axis in taps]
@@ -218,9 +218,9 @@ def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
     yield from shares(frozenset(taps))
 
 
-def _stored_dtype(stage: Stage) -> np.dtype:
-    """What a stage's results are in scratch."""
-    rounding = stage.rounding
+def _stored_dtype(phase: Phase) -> np.dtype:
+    """What a phase's results are in scratch."""
+    rounding = phase.rounding
     return (
-        stage.problem.work_dtype if rounding is None or rounding.saturate_to is None else rounding.saturate_to
+        phase.problem.work_dtype if rounding is None or rounding.saturate_to is None else rounding.saturate_to
     )

@@ -1,4 +1,4 @@
-"""What a stage sees of the tile that it works on. All indices are those of the whole array."""
+"""What a phase sees of the tile that it works on. All indices are those of the whole array."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ Store = Callable[[Sequence[Index], Index, Value], None]
 
 
 @dataclass(frozen=True, eq=False)
-class Stage(ABC):
+class Phase(ABC):
     """Reads one box of rows and writes another, which is resized along `axes`."""
 
     problem: Problem
@@ -67,12 +67,12 @@ class Stage(ABC):
 
     @property
     def rounding(self) -> Rounding | None:
-        """A pass that rounds has a stage to itself."""
+        """A pass that rounds has a phase to itself."""
         return self.grid.axes[self.axes[0]].rounding if self.axes else None
 
     @property
     def row_table(self) -> TapTable:
-        """For a stage that resizes along rows."""
+        """For a phase that resizes along rows."""
         assert self.grid.row.table is not None
         return self.grid.row.table
 
@@ -82,19 +82,19 @@ class Stage(ABC):
 
     @property
     def reach(self) -> int:
-        """How long a source row must be. In scratch, the stage may read this far past a row's end."""
+        """How long a source row must be. In scratch, the phase may read this far past a row's end."""
         return 0
 
     def store_lanes(self, result: Extents) -> int:
-        """How many values the stage stores at a time."""
+        """How many values the phase stores at a time."""
         return self.lanes
 
     def private_bytes(self, source: Extents, result: Extents) -> int:
-        """The scratch memory that the stage needs for itself."""
+        """The scratch memory that the phase needs for itself."""
         return 0
 
-    def widening(self, job: StageJob) -> Callable[[Value], Value]:
-        """Makes the samples that this stage loads ready for sums."""
+    def widening(self, job: PhaseJob) -> Callable[[Value], Value]:
+        """Makes the samples that this phase loads ready for sums."""
         return functools.partial(self.problem.widened, is_input=job.reads_input)
 
     @abstractmethod
@@ -102,10 +102,10 @@ class Stage(ABC):
         """A rough time for one tile, apart from getting its boxes in and out of the first cache."""
 
     @abstractmethod
-    def emit(self, job: StageJob) -> None: ...
+    def emit(self, job: PhaseJob) -> None: ...
 
 
-class StageJob(NamedTuple):
+class PhaseJob(NamedTuple):
     writer: KernelWriter
     source: View
     source_box: Sequence[Span]

@@ -10,8 +10,8 @@ from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cpu.resize import costs
 from jaxops.kernels.cpu.resize.tile import (
     Extents,
-    Stage,
-    StageJob,
+    Phase,
+    PhaseJob,
     longest_leading_axis,
     row_block,
     rows,
@@ -26,7 +26,7 @@ _MAX_UNROLLED_TAPS = 24
 
 
 @dataclass(frozen=True, eq=False)
-class TransposedRows(Stage):
+class TransposedRows(Phase):
     """Writes whole vectors past the end of a narrow row, so its result must go to scratch."""
 
     @property
@@ -45,7 +45,7 @@ class TransposedRows(Stage):
         loading = self._columns(source[-1]) * (turning + self.widening_cycles)
         return blocks * (loading + filtering + self._columns(result[-1]) * turning + costs.ROW * self.lanes)
 
-    def emit(self, job: StageJob) -> None:
+    def emit(self, job: PhaseJob) -> None:
         code, lanes, channels, table = job.writer.code, self.lanes, self.grid.channels, self.row_table
         extents = tuple(each.planned_count for each in job.box)
         axis = longest_leading_axis(extents)

@@ -205,7 +205,7 @@ def test_an_operand_follows_its_problem_into_the_last_launch(run, rng):
 def test_inputs_spread_over_open_sums(run, dtype, mode, size):
     x = noise_with_holes((150, 37), dtype)
     problem = resize_problem(x, (size, 20), (0, 1), mode)
-    plans = [plan for plan in first_plans(problem) if plan.stages[0].spreads]
+    plans = [plan for plan in first_plans(problem) if plan.phases[0].spreads]
     assert plans
     for plan in plans:
         oracle.assert_rounded(run(plan, x), exact_result(problem, x))

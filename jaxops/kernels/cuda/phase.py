@@ -1,4 +1,4 @@
-"""Writes one stage: each thread's share of a box of outputs."""
+"""Writes one phase: each thread's share of a box of outputs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jaxops.kernels.counts import ceil_div
 from jaxops.kernels.cuda.device import KernelWriter
 from jaxops.kernels.cuda.memory import Array, Lanes, divide, split_index
-from jaxops.kernels.cuda.plan import Box, Plan, Stage
+from jaxops.kernels.cuda.plan import Box, Phase, Plan
 from jaxops.kernels.cuda.taps import Samples, Taps
 from jaxops.kernels.ir.function import Index, Variable
 from jaxops.kernels.ir.values import Value, maximum, minimum
@@ -36,81 +36,81 @@ def each_item(writer: KernelWriter, plan: Plan, counts: Sequence[int]) -> Iterat
                 yield split_index(item, counts)
 
 
-def emit_stage(
+def emit_phase(
     writer: KernelWriter, plan: Plan, number: int, source: Array, region: Region, store: Store
 ) -> None:
-    stage, counts = plan.stages[number], plan.items(number)
+    phase, counts = plan.phases[number], plan.items(number)
     taps, open_sums, dtype = {}, [], source.dtype
-    first_axis = next((axis for each in plan.stages for axis in each.axes), None)
-    for axis, per_round in plan.unrolling(stage).items():
+    first_axis = next((axis for each in plan.phases for axis in each.axes), None)
+    for axis, per_round in plan.unrolling(phase).items():
         write = functools.partial(
-            Taps, writer, plan.problem, sample_dtype=dtype, reads_input=axis == first_axis, lanes=stage.lanes
+            Taps, writer, plan.problem, sample_dtype=dtype, reads_input=axis == first_axis, lanes=phase.lanes
         )
-        if stage.spreads and axis == stage.walk:
+        if phase.spreads and axis == phase.walk:
             parts = (replace(plan.grid.axes[axis], table=table) for table in plan.spread_tables(axis))
             open_sums = [write(part, per_round=plan.spread_tables(axis)[0].taps) for part in parts]
         else:
             taps[axis] = write(plan.grid.axes[axis], per_round=per_round)
         dtype = plan.problem.work_dtype
     for item in each_item(writer, plan, counts):
-        share = _Share(plan, stage, taps, source, region, item, counts[-1])
-        if stage.spreads:
+        share = _Share(plan, phase, taps, source, region, item, counts[-1])
+        if phase.spreads:
             share.spread(open_sums, store)
-        elif stage.slides:
+        elif phase.slides:
             share.slide(store)
         else:
             share.step(store)
 
 
 class _Share:
-    """One thread's vectors on their way along the stage's walk. What stays the same is loaded up front."""
+    """One thread's vectors on their way along the phase's walk. What stays the same is loaded up front."""
 
     def __init__(
         self,
         plan: Plan,
-        stage: Stage,
+        phase: Phase,
         taps: dict[int, Taps],
         source: Array,
         region: Region,
         item: list[Value],
         across: int,
     ) -> None:
-        self._code, self._plan, self._stage = item[0].code, plan, stage
+        self._code, self._plan, self._phase = item[0].code, plan, phase
         self._taps, self._source = taps, source
         (corner, box), row = region, plan.grid.row_axis
-        self._steps, self._at_once = stage.steps(box), plan.steps_at_once(stage, box)
-        item[stage.walk] = minimum(item[stage.walk] * self._steps, box[stage.walk] - self._steps)
+        self._steps, self._at_once = phase.steps(box), plan.steps_at_once(phase, box)
+        item[phase.walk] = minimum(item[phase.walk] * self._steps, box[phase.walk] - self._steps)
         self._position = [corner[axis] + item[axis] for axis in range(row)]
 
-        last = ceil_div(box[-1], stage.width) - 1
+        last = ceil_div(box[-1], phase.width) - 1
         vectors = [
             item[-1] + start if start + across - 1 <= last else minimum(item[-1] + start, last)
-            for start in range(0, across * stage.groups, across)
+            for start in range(0, across * phase.groups, across)
         ]
-        self._columns = [corner[-1] + vector * stage.width for vector in vectors]
+        self._columns = [corner[-1] + vector * phase.width for vector in vectors]
 
         self._summers: dict[int, Summer] = {}
         base = item[0].like(0)
         for axis, coordinate in enumerate(self._position):
-            if axis != stage.walk:
+            if axis != phase.walk:
                 base += self._enter(axis, coordinate)
         self._cursors = [base + source.offset(row, column) for column in self._enter_row(region)]
-        self._width = 1 if row in taps else stage.width
+        self._width = 1 if row in taps else phase.width
 
     def step(self, store: Store) -> None:
         """Computes each step from the source alone."""
-        start, at_once = self._position[self._stage.walk], self._at_once
+        start, at_once = self._position[self._phase.walk], self._at_once
         rounds = [start] if self._steps == at_once else self._code.range(start, start + self._steps, at_once)
         for position in rounds:
             first = minimum(position, start + (self._steps - at_once)) if self._steps % at_once else position
             outputs = [first + step for step in range(at_once)]
-            results = [self._sum(self._stage.axes, [self._enter(self._stage.walk, each)]) for each in outputs]
+            results = [self._sum(self._phase.axes, [self._enter(self._phase.walk, each)]) for each in outputs]
             for output, lanes in zip(outputs, results, strict=True):
                 self._store(store, output, lanes)
 
     def slide(self, store: Store) -> None:
         """Keeps the window of the last pass in registers, so that earlier passes see each input once."""
-        code, walk = self._code, self._stage.walk
+        code, walk = self._code, self._phase.walk
         taps, start = self._taps[walk], self._position[walk]
         read = functools.partial(self._input_of_last_pass, taps)
         first = taps.first(start)
@@ -128,9 +128,9 @@ class _Share:
 
     def spread(self, open_sums: list[Taps], store: Store) -> None:
         """Keeps the open sums of the last pass in registers, and adds each chunk of inputs to them all."""
-        code, start, lead = self._code, self._position[self._stage.walk], len(open_sums) - 1
+        code, start, lead = self._code, self._position[self._phase.walk], len(open_sums) - 1
         oldest, zero = open_sums[0], code.constant(0, self._plan.problem.work_dtype)
-        carried = [[code.variable(zero) for _ in range(self._stage.lanes)] for _ in range(lead)]
+        carried = [[code.variable(zero) for _ in range(self._phase.lanes)] for _ in range(lead)]
         for chunk in code.range(start, start + (self._steps + lead)):
             first = oldest.first(chunk)
             rows = [self._input_of_last_pass(oldest, first, ahead) for ahead in range(oldest.count)]
@@ -143,7 +143,7 @@ class _Share:
                 self._store(store, chunk - lead, oldest.finished(done))
 
     def _input_of_last_pass(self, taps: Taps, position: Value, ahead: int = 0) -> Lanes:
-        *earlier, walk = self._stage.axes
+        *earlier, walk = self._phase.axes
         terms = [self._source.offset(walk, position), ahead * self._source.stride(walk)]
         return taps.prepared(self._sum(earlier, terms))
 
@@ -156,7 +156,7 @@ class _Share:
 
     def _enter_row(self, region: Region) -> list[Value]:
         """The columns where loads start: one for each vector, or for each lane if the row is resized."""
-        row, channels, width = self._plan.grid.row_axis, self._plan.grid.channels, self._stage.width
+        row, channels, width = self._plan.grid.row_axis, self._plan.grid.channels, self._phase.width
         if row not in self._taps:
             return self._columns
         columns = [column + lane for column in self._columns for lane in range(width)]
@@ -179,8 +179,8 @@ class _Share:
         return self._summers[axis](samples)
 
     def _store(self, store: Store, output: Value, lanes: Lanes) -> None:
-        position = [output if axis == self._stage.walk else each for axis, each in enumerate(self._position)]
-        width = self._stage.width
+        position = [output if axis == self._phase.walk else each for axis, each in enumerate(self._position)]
+        width = self._phase.width
         for group, column in enumerate(self._columns):
             store([*position, column], lanes[group * width : (group + 1) * width])
 
