@@ -9,6 +9,7 @@ from fusion_rules.definitions import Rule, RuleSet
 from fusion_rules.engine import Record
 from fusion_rules.equations import ANCHORS, CUSTOM_DERIVATIVES, name_of, nested_equations
 from fusion_rules.graph import Graph
+from fusion_rules.int8.optimization import Int8Optimization
 from fusion_rules.outline import Outline, is_counted
 from fusion_rules.report import Decision, Report
 from fusion_rules.rules import DEFAULT_RULES
@@ -34,6 +35,8 @@ def explain(
     optimization = optimization_of(fn) or Optimization(fn, DEFAULT_RULES)
     if rules is not None:
         optimization = dataclasses.replace(optimization, rules=RuleSet(rules))
+    if isinstance(optimization, Int8Optimization):
+        optimization = optimization.for_call(args, kwargs)
     traced = tracing.trace(optimization.fn, args, kwargs, accepts_shapes=True)
     graph = traced.read(optimization.network_flags, optimization.layout)
     ops_before, records = sum(map(is_counted, graph.all_nodes())), list(_unentered_calls(graph))
@@ -51,7 +54,10 @@ def explain(
         if all(each.rule != name for each in decisions)
     )
     ops_after = sum(op.is_counted for op in ops)
-    return Report(ops_before, ops_after, decisions, ops, optimization.layers(engine), hints)
+    layers, error = optimization.layers(engine), None
+    if isinstance(optimization, Int8Optimization):
+        error = optimization.calibration.error_with([each.precision == "int8" for each in layers])
+    return Report(ops_before, ops_after, decisions, ops, layers, hints, error)
 
 
 def _unentered_calls(graph: Graph) -> Iterator[Record]:

@@ -38,7 +38,7 @@ class LayerPrecision:
       precision: "int8", or the float dtype that it keeps.
       input_range: the real values that its 8-bit input spans.
       weight_range: its least and greatest weight.
-      error: the relative error of the function's results with only this layer in 8 bits, or None.
+      error: the error of the function's results with only this layer in 8 bits, or None.
       reason: why it stays in float, or "".
     """
 
@@ -71,6 +71,8 @@ class Report:
         "a generated kernel" or "plain JAX", with the reason if an op gets no kernel.
       layers: for a result of `to_int8`, a `LayerPrecision` for each layer with closed-over weights.
       hints: a sentence for each rule of your own whose pattern matched nowhere.
+      error: for a result of `to_int8`, the error of the whole function, as measured on calibration batches.
+        It is None if the calibration holds none for these layers in int8, as after an edit of `is_int8`.
     """
 
     ops_before: int
@@ -79,11 +81,13 @@ class Report:
     ops: tuple[Op, ...]
     layers: tuple[LayerPrecision, ...] = ()
     hints: tuple[str, ...] = ()
+    error: float | None = None
 
     def _title(self) -> str:
         applied = sum(each.applied for each in self.decisions)
         counts = f"{self.ops_before} {'op' if self.ops_before == 1 else 'ops'} before, {self.ops_after} after"
-        return f"{counts}; {applied} applied, {len(self.decisions) - applied} refused"
+        error = "" if self.error is None else f"; measured error {self.error:.2%}"
+        return f"{counts}; {applied} applied, {len(self.decisions) - applied} refused{error}"
 
     def _tables(self) -> list[list[Row]]:
         """Each starts with its header. A line that runs once per layer gets one row, with a count."""

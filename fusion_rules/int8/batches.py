@@ -1,4 +1,4 @@
-"""Reads calibration batches once, checks each, and keeps a few."""
+"""Reads calibration batches once, and checks each."""
 
 import contextlib
 import textwrap
@@ -12,45 +12,47 @@ import numpy as np
 from layouts import jax_compat
 from layouts.arrays import as_array, is_foreign_array
 
-_KEPT_EXAMPLES = 16
+
+def checked(batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    """Each batch as a tuple of arguments."""
+    if hasattr(batches, "shape") or isinstance(batches, str | Mapping) or not _is_iterable(batches):
+        raise TypeError(
+            f"batches must be an iterable of batches, got {type(batches).__name__}; {_remedy(batches)}"
+        )
+    first = None
+    for number, batch in enumerate(batches):
+        arguments = jax.tree.map(_copied, batch if type(batch) is tuple else (batch,))
+        first = arguments if first is None else first
+        _check(number, arguments, first)
+        yield arguments
+    if first is None:
+        raise ValueError("batches has no batch 0; pass at least one, and not an iterator that is used up")
 
 
-class Batches:
-    """Yields each batch as a tuple of arguments. `kept` is then a fair sample of them."""
+def batch_size(arguments: tuple[Any, ...]) -> int:
+    """The length of the largest array, since a smaller one may be shared by all examples."""
+    arrays = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array) and x.ndim]
+    return len(max(arrays, key=lambda x: x.size)) if arrays else 1
 
-    def __init__(self, batches: Iterable[Any]) -> None:
-        if hasattr(batches, "shape") or isinstance(batches, str | Mapping) or not _is_iterable(batches):
-            raise TypeError(
-                f"batches must be an iterable of batches, got {type(batches).__name__}; {_remedy(batches)}"
-            )
-        self._batches = batches
-        self.kept: list[tuple[Any, ...]] = []
 
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        rng, capacity = np.random.default_rng(0), 0
-        for number, batch in enumerate(self._batches):
-            arguments = jax.tree.map(_copied, batch if type(batch) is tuple else (batch,))
-            _check(number, arguments, self.kept[0] if self.kept else arguments)
-            if not capacity:
-                lengths = [len(x) for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array) and x.ndim]
-                capacity = -(-_KEPT_EXAMPLES // min(lengths, default=1))
-            if number < capacity:
-                self.kept.append(arguments)
-            elif (slot := rng.integers(number + 1)) < capacity:
-                self.kept[slot] = arguments
-            yield arguments
-        if not self.kept:
-            raise ValueError("batches has no batch 0; pass at least one, and not an iterator that is used up")
+def with_examples(arguments: tuple[Any, ...], indices: np.ndarray) -> tuple[Any, ...]:
+    size = (batch_size(arguments),)
+    return jax.tree.map(lambda x: x[indices] if getattr(x, "shape", ())[:1] == size else x, arguments)
 
 
 @contextlib.contextmanager
-def explaining_failure(arguments: tuple[Any, ...]) -> Iterator[None]:
+def explaining_failure(number: int, arguments: tuple[Any, ...]) -> Iterator[None]:
     """Adds to an error of the user's function how it was called, which is the usual cause."""
     try:
         yield
     except Exception as error:
         shown = jax.tree.map(lambda x: jax.typeof(x).str_short() if _form(x) else x, arguments)
         call = textwrap.shorten(", ".join(map(str, shown)), 200)
+        if number:
+            raise ValueError(
+                f"batch {number} is {', '.join(map(_described, jax.tree.leaves(arguments)))}, on which fn "
+                f"fails with {type(error).__name__}: {error}; leave it out, or pad it like batch 0"
+            ) from error
         error.add_note(
             f"to_int8 got this error from batch 0, as fn({call}).\n"
             "  Batches must hold only what fn takes: leave labels out, as in (x for x, _ in batches), "
@@ -95,7 +97,7 @@ def _check(number: int, arguments: tuple[Any, ...], earlier: tuple[Any, ...]) ->
         if _form(x) != _form(other):
             raise ValueError(
                 f"{name} is {_described(x)}, but earlier batches are {_described(other)}; "
-                "only the length of the first axis may differ"
+                "only the lengths of axes may differ"
             )
         if isinstance(x, jax.Array) and not x.size:
             raise ValueError(f"{name} is empty, with shape {x.shape}; leave it out")
@@ -105,7 +107,7 @@ def _check(number: int, arguments: tuple[Any, ...], earlier: tuple[Any, ...]) ->
 
 
 def _form(x: Any) -> Any:
-    return (x.ndim, x.shape[1:], x.dtype) if isinstance(x, jax.Array) else None
+    return (x.ndim, x.dtype) if isinstance(x, jax.Array) else None
 
 
 def _described(x: Any) -> str:

@@ -1,21 +1,18 @@
 """Finds a program's layers with closed-over weights, and rounds those weights."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from fusion_rules.definitions import Rule, Stage, guard, rule
 from fusion_rules.graph import Graph, Node, Value
-from fusion_rules.patterns import Match, pattern
 from fusion_rules.regions.anchors import as_anchor
 from fusion_rules.regions.finding import LAYER_DTYPES
 from fusion_rules.rules.choose_layout import fills_vectors
-from fusion_rules.rules.folding import CAN_FOLD, Link, fold_batch_norm
 from fusion_rules.rules.integer_layers import along, has_int8_kernel, output_axes, sums_fit
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from layouts import jax_compat
@@ -38,6 +35,10 @@ class WeightedLayer:
         """Of the data."""
         is_matmul = self.node.name == "dot_general"
         return self.data.ndim - 1 if is_matmul else self.node.params["dimension_numbers"].lhs_spec[1]
+
+    @property
+    def result_channel_axis(self) -> int:
+        return output_axes(self.node)[1]
 
     @property
     def channels(self) -> int:
@@ -63,6 +64,10 @@ class WeightedLayer:
         strides, groups = params.get("window_strides", ()), params.get("feature_group_count", 1)
         return len(strides), features, self.channels, groups, taps, math.prod(strides)
 
+    @property
+    def is_symbolic(self) -> bool:
+        return any(map(jax.export.is_symbolic_dim, self.data.shape))
+
     @cached_property
     def why_float(self) -> str | None:
         """Why the layer cannot run in 8 bits, on any machine."""
@@ -72,6 +77,11 @@ class WeightedLayer:
         reasons = (each.check(node, anchor) for each in (has_int8_kernel, sums_fit, fills_vectors))
         return anchor if isinstance(anchor, str) else next(filter(None, reasons), None)
 
+    def could_overflow(self, input_range: np.ndarray) -> bool:
+        """Whether a sum could come near the end of the result's dtype."""
+        largest = abs(self.weights).sum(axis=(1, 2), dtype=float).max() * float(abs(input_range).max())
+        return bool(largest > float(jax.numpy.finfo(self.node.output.dtype).max) / 4)
+
     def rounded(self, input_means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights on int8's grid, and the bias that undoes the mean effect of their rounding."""
         peaks = abs(self.weights).max(axis=(1, 2), keepdims=True)
@@ -79,7 +89,7 @@ class WeightedLayer:
         rounded = np.rint(self.weights / scale) * scale
         means = input_means.reshape(-1, self.weights.shape[1], 1)  # of each group
         errors = (self.weights - rounded).sum(axis=2).reshape(len(means), -1, means.shape[1])
-        bias = along((errors @ means).astype(np.float32), output_axes(self.node)[1], self.node.output.ndim)
+        bias = along((errors @ means).astype(np.float32), self.result_channel_axis, self.node.output.ndim)
         return self.in_own_order(rounded), bias
 
     def in_own_order(self, weights: np.ndarray) -> np.ndarray:
@@ -112,41 +122,10 @@ def weighted_layers(graph: Graph) -> list[WeightedLayer]:
     return [WeightedLayer(node) for node in products if not why_not_weighted(node)]
 
 
-@guard
-def constant_scales(links: list[Link]) -> str | None:
-    if all(link.affine.operand.source.is_constant for link in links if link.affine.scales):
-        return None
-    return "a scale arrives at run time, and int8 weights must be constant"
-
-
-@pattern("dot_general")
-def _matrix_first(node: Node) -> Iterator[Match]:
-    (matrix, x), ((summed, _), (batch, _)) = node.inputs, node.params["dimension_numbers"]
-    if matrix.is_constant and not x.is_constant and matrix.ndim == 2 and len(summed) == 1 and not batch:
-        yield Match([node], {"node": node, "matrix": matrix, "x": x})
-
-
-@rule("swap-matmul", _matrix_first, keeps_derivatives=True)
-def _swap_matmul(node: Node, matrix: jax.Array, x: jax.Array) -> jax.Array:
-    """the weights become the second operand, as int8 kernels take them"""
-    summed, batch = node.params["dimension_numbers"]
-    return jax.numpy.moveaxis(node.rebind(x, matrix, dimension_numbers=(summed[::-1], batch)), -1, 0)
-
-
-@pattern("remat2")
-def _checkpoint(node: Node) -> Iterator[Match]:
-    yield Match([node], {"node": node, "operands": list(node.inputs)})
-
-
-@rule("open-checkpoint", _checkpoint, keeps_derivatives=True)
-def _open_checkpoint(node: Node, operands: list[jax.Array]) -> list[jax.Array]:
-    """a checkpoint means nothing to inference, so its layers join the others"""
-    body = jax_compat.as_closed(node.params["jaxpr"])
-    return jax_compat.eval_jaxpr(body.jaxpr, body.consts, *operands)
-
-
-def simplifications(rules: Sequence[Rule]) -> list[Rule]:
-    """The rules that run before layers are measured or rounded. They leave constant weights constant."""
-    guarded = replace(fold_batch_norm, guards=(*CAN_FOLD, constant_scales))
-    early = [guarded if each is fold_batch_norm else each for each in rules if each.stage <= Stage.SIMPLIFY]
-    return [_open_checkpoint, _swap_matmul, *early]
+def leading_to(graph: Graph, values: Iterable[Value]) -> set[Value]:
+    """These values, and all that they are computed from."""
+    found = set(values)
+    for node in reversed(graph.live_nodes()):
+        if not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
+    return found

@@ -16,7 +16,7 @@ from fusion_rules.int8.layers import WeightedLayer
 from fusion_rules.reading import splice, trace_replacement
 
 # These give the same integers whether their input is quantized or their result.
-_SELECTIONS = frozenset(
+SELECTIONS = frozenset(
     "concatenate reduce_window_max reduce_window_min reshape rev slice squeeze transpose".split()  # noqa: SIM905
 )
 
@@ -123,4 +123,4 @@ def _carries_bytes(node: Node) -> bool:
             after >= before for before, after in zip(source.shape, node.output.shape, strict=True)
         )
         return is_larger and source.dtype == node.output.dtype and source.producer is not None
-    return node.name in _SELECTIONS or views.is_reshape(node)
+    return node.name in SELECTIONS or views.is_reshape(node)

@@ -1,23 +1,21 @@
-"""Collects a tensor's statistics in constant memory, and picks the range that its 256 levels span."""
+"""Collects a tensor's statistics in constant memory, and offers ranges for its 256 levels to span."""
 
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 _SAMPLES = 1 << 15  # per batch
 _KEPT_BITS = 15  # of a float32: its sign, its exponent, and 64 bins between powers of two
 _LEVELS = 256
+_LEAST_SPAN = 1e-32  # whose steps are still normal numbers
 
 
-def summary(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Evenly spread samples, and the least and greatest value of each entry of the first axis."""
+def spread_samples(x: jax.Array) -> jax.Array:
     step = max(x.size // _SAMPLES, 1)
     while math.gcd(step, x.size) > 1:  # so that every channel and position gets its turn
         step += 1
-    rows = x.astype(np.float32).reshape(len(x) if x.ndim > 1 else 1, -1)
-    return rows.reshape(-1)[::step], jnp.stack([rows.min(axis=1), rows.max(axis=1)])
+    return x.reshape(-1)[::step]
 
 
 class Histogram:
@@ -36,31 +34,23 @@ class Histogram:
         middles = ((2 * bins + 1) << (31 - _KEPT_BITS)).view(np.float32)
         return middles.astype(float), self._counts[bins].astype(float)
 
-    def magnitude(self, quantile: float) -> float:
-        values, counts = self.contents()
-        if not counts.size:
-            return 0.0
-        return float(np.quantile(abs(values), quantile, weights=counts, method="inverted_cdf"))
-
 
 class Statistics:
     def __init__(self) -> None:
-        self._values, self._peaks = Histogram(), Histogram()
+        self._values = Histogram()
         self._low = self._high = 0.0
 
     def add(self, samples: np.ndarray, extremes: np.ndarray, size: int) -> None:
         self._values.add(samples, size / len(samples))
         self._values.add(extremes)  # which the samples would nearly always miss
-        self._peaks.add(abs(extremes).max(axis=0))
         self._low, self._high = min(self._low, float(extremes.min())), max(self._high, float(extremes.max()))
 
-    def best_range(self) -> tuple[float, float]:
-        """With the least squared error, once values far beyond all others have been pulled in."""
-        limit = min(4 * self._values.magnitude(0.9999), 3 * self._peaks.magnitude(0.75))
-        values, counts = self._values.contents()
-        values, ends = values.clip(-limit, limit), np.clip([self._low, self._high], -limit, limit)
-        if ends[1] - ends[0] < 1e-20:
-            return 0.0, 1.0
+    def full_range(self) -> tuple[float, float]:
+        return (self._low, self._high) if self._high - self._low > _LEAST_SPAN else (0.0, 1.0)
+
+    def narrow_range(self) -> tuple[float, float]:
+        """With the least squared error. It clips what is rare, whether or not that matters."""
+        (values, counts), ends = self._values.contents(), self.full_range()
 
         def error(low: float, high: float) -> float:
             clipping = (values - values.clip(low, high)) ** 2

@@ -15,7 +15,7 @@ _WEIGHT_TOLERANCE = 1e-3
 
 
 class Calibration(NamedTuple):
-    """Each array but the last has one row per layer, in program order."""
+    """The first five arrays have one row per layer, in program order. Those with a default are optional."""
 
     geometry: np.ndarray  # as `WeightedLayer.geometry`
     weight_checks: np.ndarray  # as `weight_checks`
@@ -23,9 +23,13 @@ class Calibration(NamedTuple):
     errors: np.ndarray  # or -1 for a layer that was not tried
     is_int8: np.ndarray
     input_means: np.ndarray  # of each layer's input channels, end to end
+    model_error: np.ndarray | None = None
+    measured_int8: np.ndarray | None = None  # the choice that has this error, since users may edit `is_int8`
+    argument_shapes: np.ndarray | None = None  # of the batch that the weights were read with, end to end
 
     def as_pytree(self) -> dict[str, np.ndarray]:
-        return {"version": np.array(VERSION, np.int32)} | {k: v.copy() for k, v in self._asdict().items()}
+        arrays = {name: array.copy() for name, array in self._asdict().items() if array is not None}
+        return {"version": np.array(VERSION, np.int32)} | arrays
 
     @classmethod
     def from_pytree(cls, tree: Any) -> "Calibration":
@@ -41,19 +45,20 @@ class Calibration(NamedTuple):
                 f"calibration has version {', '.join(map(str, version))}, and this release reads version "
                 f"{VERSION}; upgrade jaxops, or calibrate again"
             )
-        if missing := [name for name in cls._fields if name not in tree]:
+        if missing := [name for name in cls._fields if name not in (*tree, *cls._field_defaults)]:
             raise ValueError(f"calibration lacks {missing[0]!r}; {remedy}")
-        dtypes = np.int32, np.float32, np.float32, np.float32, bool, np.float32
+        dtypes = np.int32, np.float32, np.float32, np.float32, bool, np.float32, np.float32, bool, np.int64
 
-        def array_of(name: str, dtype: Any) -> np.ndarray:
-            return np.array(as_array(f"calibration[{name!r}]", tree[name]), dtype)
+        def array_of(name: str, dtype: Any) -> Any:
+            return np.array(as_array(f"calibration[{name!r}]", tree[name]), dtype) if name in tree else None
 
         found = cls(*map(array_of, cls._fields, dtypes))
         count = found.geometry.size // 6
         channels = int(found.geometry[:, 2].sum()) if found.geometry.shape == (count, 6) else 0
-        shapes = (count, 6), (count, 2), (count, 2), (count,), (count,), (channels,)
+        shapes: tuple[Any, ...] = (count, 6), (count, 2), (count, 2), (count,), (count,), (channels,)
+        shapes += (), (count,), (np.size(tree.get("argument_shapes", ())),)
         for name, array, shape in zip(cls._fields, found, shapes, strict=True):
-            if array.shape != shape or not np.isfinite(array).all():
+            if array is not None and (array.shape != shape or not np.isfinite(array).all()):
                 raise ValueError(f"calibration[{name!r}] must be finite and of shape {shape}; {remedy}")
         low, high = found.input_ranges.T
         if (wrong := np.flatnonzero((low > 0) | (high < 0) | (low == high))).size:
@@ -64,23 +69,29 @@ class Calibration(NamedTuple):
         start = self.geometry[:number, 2].sum()
         return self.input_means[start : start + self.geometry[number, 2]]
 
-    def require_match(self, layers: Sequence[WeightedLayer]) -> None:
-        if difference := self._first_difference(layers):
-            raise ValueError(f"the calibration is from another model: {difference}; calibrate this one")
+    def error_with(self, is_int8: Sequence[bool]) -> float | None:
+        """The whole function's, if it was measured with this choice of layers."""
+        if self.model_error is None or self.measured_int8 is None:
+            return None
+        return float(self.model_error) if np.array_equal(self.measured_int8, is_int8) else None
 
-    def _first_difference(self, layers: Sequence[WeightedLayer]) -> str | None:
+    def first_difference(self, layers: Sequence[WeightedLayer]) -> str | None:
         rows = zip(layers, self.geometry, self.weight_checks, strict=False)
         for number, (layer, geometry, checks) in enumerate(rows):
             name = f"layer {number}, the {mention(layer.node)},"
             if layer.geometry != tuple(geometry):
                 return f"{name} is a {describe(layer.geometry)}, but was a {describe(geometry)}"
-            if abs(weight_checks(layer) - checks).max() > _WEIGHT_TOLERANCE * checks[0]:
+            if not has_weights(layer, checks):
                 return f"{name} has other weights"
         if len(layers) != len(self.geometry):
             return (
                 f"it has {len(self.geometry)} layers with closed-over weights, and the function {len(layers)}"
             )
         return None
+
+
+def has_weights(layer: WeightedLayer, checks: np.ndarray) -> bool:
+    return bool(abs(weight_checks(layer) - checks).max() <= _WEIGHT_TOLERANCE * checks[0])
 
 
 def weight_checks(layer: WeightedLayer) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Turns a convolution or matmul of 8-bit numbers, dequantized or widened, into one with exact int32 sums."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -70,8 +71,21 @@ def _of_dequantized(node: Node) -> Iterator[Match]:
     if found and found.mask is None and found.integer_dtype.itemsize == 1:
         anchor = as_anchor(node)
         captures = {"node": node, "anchor": anchor, "dequantization": found, "dequantizations": [found]}
-        weights = _as_weights(node.inputs[1], output_axes(node)[0]) if isinstance(anchor, Anchor) else None
+        is_layer = isinstance(anchor, Anchor) or (_is_symbolic(node) and _has_plain_weights(node))
+        weights = _as_weights(node.inputs[1], output_axes(node)[0]) if is_layer else None
         yield Match([*found.nodes, node], captures | {"constants": found.constants, "weights": weights})
+
+
+def _is_symbolic(node: Node) -> bool:
+    return any(map(jax.export.is_symbolic_dim, node.inputs[0].shape))
+
+
+def _has_plain_weights(node: Node) -> bool:
+    """Whether they are filters, or a matrix with one axis summed."""
+    if node.name != "dot_general":
+        return True
+    (summed, _), (batch, _) = node.params["dimension_numbers"]
+    return node.inputs[1].ndim == 2 and len(summed) == 1 and not batch
 
 
 def _as_weights(value: Value, axis: int) -> Weights | None:
@@ -150,6 +164,28 @@ def past_product(node: Node, dequantization: Dequantization, weights: Weights) -
     sums = integer_product(node, dequantization.integers(), weights.integers, int(zero_point))
     factors = along((weights.scale * scale).astype(np.float32), output_axes(node)[1], sums.ndim)
     return (sums.astype(np.float32) * factors).astype(node.output.dtype)
+
+
+@guard
+def symbolic_sums_fit(node: Node) -> str | None:
+    weights = node.inputs[1]
+    if not _is_symbolic(node) or not weights.is_constant:
+        return f"{mention(node)} has known lengths, or weights that are not closed over"
+    terms = weights.size // weights.shape[output_axes(node)[0]]
+    return f"the sums of {mention(node)} could overflow int32" if terms > _MAX_TERMS else None
+
+
+# No kernel takes a symbolic shape. `to_int8` adds this rule, so that an export has the kernels' exact sums.
+past_symbolic_product = replace(
+    past_product,
+    guards=(
+        move_guards.constant_parameters,
+        int8_weights,
+        symbolic_sums_fit,
+        one_whole_zero_point,
+        nan_can_be_kept,
+    ),
+)
 
 
 def _before_widening(value: Value) -> tuple[Value, int] | None:

@@ -11,6 +11,7 @@ from fusion_rules import views
 from fusion_rules.definitions import Stage, rule
 from fusion_rules.graph import Node, Value
 from fusion_rules.patterns import Match, pattern
+from fusion_rules.regions.anchors import INTEGER_NAMES
 from fusion_rules.rules import recognition
 from fusion_rules.rules.choose_layout import has_integer_layers
 from fusion_rules.rules.dequantization import affine_before, as_dequantization
@@ -59,7 +60,7 @@ def _follows_a_kernel(value: Value) -> bool:
     pending = [value]
     for each in pending:
         node = each.producer
-        if node and (node.layer or node.name == "resize"):
+        if node and (node.layer or node.name in ("resize", *INTEGER_NAMES)):
             return True
         if node and node.post_ops and each.only_user and len(pending) < _MAX_LOOKBACK:
             pending += [x for x in node.inputs if x.shape == value.shape and x.dtype.itemsize > 1]

@@ -18,7 +18,7 @@ from layouts import jax_compat
 
 
 def in_float64(convolve: Callable[..., jax.Array], x: jax.Array, weights: jax.Array) -> jax.Array:
-    """A convolution of integers for GPUs, where XLA has none with int32 sums. float64 holds them exactly."""
+    """XLA's convolution with int32 sums is missing on a GPU and slow on a CPU. float64 holds them exactly."""
     with jax.enable_x64(True):
         wide = np.dtype(np.float64)
         sums = convolve(x.astype(wide), weights.astype(wide), preferred_element_type=wide)
@@ -27,11 +27,11 @@ def in_float64(convolve: Callable[..., jax.Array], x: jax.Array, weights: jax.Ar
 
 def _define(name: str, original: Primitive) -> Primitive:
     def definition(
-        x: jax.Array, weights: jax.Array, *, zero_point: int, on_gpu: bool = False, **params: Any
+        x: jax.Array, weights: jax.Array, *, zero_point: int, in_floats: bool = False, **params: Any
     ) -> jax.Array:
         weights = jax_compat.varying_like(weights, x)
         product, x = functools.partial(original.bind, **params), x.astype(np.int32) - zero_point
-        return in_float64(product, x, weights) if on_gpu else product(x, weights.astype(np.int32))
+        return in_float64(product, x, weights) if in_floats else product(x, weights.astype(np.int32))
 
     def bound(params: dict[str, Any]) -> Any:
         return functools.partial(definition, **params)
@@ -49,7 +49,8 @@ def _define(name: str, original: Primitive) -> Primitive:
         transpose=lambda cotangent, *operands, **params: transpose_of(bound(params), cotangent, operands),
     )
     if original is lax.conv_general_dilated_p:
-        jax_compat.register_lowering(primitive, functools.partial(lower, on_gpu=True), "cuda")
+        for platform in ("cpu", "cuda"):
+            jax_compat.register_lowering(primitive, functools.partial(lower, in_floats=True), platform)
     return primitive
 
 

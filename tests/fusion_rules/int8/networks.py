@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from fusion_rules import explain
 from fusion_rules.equations import nested_equations
 
 
@@ -69,6 +70,10 @@ def u_net(x):
 def relative_error(actual, expected):
     actual, expected = (np.asarray(x, float) for x in (actual, expected))
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected - expected.mean())
+
+
+def precisions(fn, *args):
+    return [layer.precision for layer in explain(fn, *args).layers]
 
 
 def all_equations(fn, *args):

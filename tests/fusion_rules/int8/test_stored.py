@@ -1,4 +1,4 @@
-"""The stored calibration. `version_1.npz` must keep loading, so never write it again."""
+"""The stored calibration. Release 0.2.0 wrote the files beside this one, so never write them again."""
 
 import pathlib
 
@@ -36,9 +36,32 @@ def test_the_saved_sample_loads():
     assert jax.default_backend() != "cpu" or {layer.precision for layer in layers} == {"int8"}
 
 
+def branches(x):
+    """Folding swaps its first two layers. The third is unfit for 8 bits, and the last has the batch size."""
+    numbers = "NHWC", "HWIO", "NHWC"
+    left = jax.lax.conv_general_dilated(x, FILTERS, (1, 1), "SAME", None, None, numbers)
+    right = jax.lax.conv_general_dilated(x * x, waves(1, 1, 3, 16), (1, 1), "SAME", None, None, numbers)
+    right = jax.nn.relu((right - waves(16)) * (2 + waves(16)))
+    y = jax.nn.relu(left * waves(16) + 1) + right
+    gains = np.float32([5000] + [1] * 15)
+    y = jax.nn.relu((y * gains) @ (waves(16, 16) / gains[:, None]))
+    return (y @ MATRIX) / len(x)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="int8 kernels run on a CPU")
+def test_a_version_1_calibration_gives_what_it_gave():
+    stored = dict(np.load(pathlib.Path(__file__).with_name("version_1_with_results.npz")))
+    then, fast = stored.pop("results"), to_int8(branches, calibration=stored)
+    assert relative_error(fast(X), then) < relative_error(branches(X), then) / 20
+    assert explain(fast, X).error is None
+    again = to_int8(branches, [X]).calibration
+    for key in ("geometry", "weight_checks", "is_int8"):
+        np.testing.assert_allclose(again[key], stored[key], rtol=1e-5)
+
+
 def test_a_round_trip_gives_the_same_function(tmp_path):
     fast = to_int8(model, [X])
-    chex.assert_trees_all_equal_shapes_and_dtypes(fast.calibration, SAMPLE)
+    chex.assert_trees_all_equal_shapes_and_dtypes({key: fast.calibration[key] for key in SAMPLE}, SAMPLE)
     np.savez(tmp_path / "saved.npz", **fast.calibration)
     for stored in (np.load(tmp_path / "saved.npz"), jax.device_put(fast.calibration)):
         np.testing.assert_array_equal(to_int8(model, calibration=stored)(X), fast(X))

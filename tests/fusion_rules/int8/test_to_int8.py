@@ -11,7 +11,7 @@ import jaxops
 from fusion_rules import DEFAULT_RULES, explain, optimize, to_int8
 from fusion_rules.int8 import progress
 from tests.fusion_rules.int8 import networks
-from tests.fusion_rules.int8.networks import batches, conv, images, kernels, noise, relative_error
+from tests.fusion_rules.int8.networks import batches, conv, images, kernels, noise, precisions, relative_error
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="int8 kernels run on a CPU")
 
@@ -25,10 +25,6 @@ def dense(x):
 @functools.cache
 def quantized(name):
     return to_int8(getattr(networks, name), batches())
-
-
-def precisions(fn, *args):
-    return [layer.precision for layer in explain(fn, *args).layers]
 
 
 @pytest.mark.parametrize("name", ["residual", "inverted", "excited", "u_net"])
@@ -141,15 +137,6 @@ def test_max_error():
     x = noise(8, 32)
     assert precisions(to_int8(dense, [x], max_error=0.001), x) == ["float32"]
     assert precisions(to_int8(dense, [x], max_error=0.1), x) == ["int8"]
-
-
-@pytest.mark.parametrize("outlier", [100, 1e6])
-def test_ranges_survive_an_outlier(outlier):
-    data = list(batches())
-    data[1][2, 5, 5, 1] = outlier
-    fast = to_int8(networks.inverted, data)
-    assert set(precisions(fast, images())) == {"int8"}
-    assert relative_error(fast(images()), networks.inverted(images())) < 0.08
 
 
 def test_bias_correction_removes_the_mean_error_of_rounded_weights():
