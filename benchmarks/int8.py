@@ -75,9 +75,8 @@ def main(names=tuple(models.NETWORKS)):
         cosines = centred_cosine(ours, expected), centred_cosine(theirs, channels_first(expected))
         assert cosines[0] > 0.95
         kind = "trained" if name in TRAINED else "random"
-        accuracy.append(
-            (name, kind, f"{is_int8.sum()} of {len(is_int8)}", *(f"{x:.4f}" for x in cosines), seconds)
-        )
+        layers, error = f"{is_int8.sum()} of {len(is_int8)}", f"{fast.calibration['model_error']:.3f}"
+        accuracy.append((name, kind, layers, error, *(f"{x:.4f}" for x in cosines), seconds))
         for batch in (1, 8):
             images = unseen[:batch]
             contestants = {"ours": jitted(fast, images), "peer": as_contestant(peer, channels_first(images))}
@@ -93,7 +92,7 @@ def main(names=tuple(models.NETWORKS)):
     for title, column in (("OpenVINO", -2), ("float32", -1)):
         ratios = [row[column] for row in latency]
         print(f"\nOver {title}: geometric mean {geometric_mean(ratios):.2f}x, worst row {min(ratios):.2f}x")
-    columns = ["Weights", "Layers in int8", "to_int8", "NNCF", "Calibrating on 100, s"]
+    columns = ["Weights", "Layers in int8", "Measured error", "to_int8", "NNCF", "Calibrating on 100, s"]
     table = Table("Cosine of centred logits against float32, on other photographs", ["Network", *columns])
     for row in accuracy:
         table.row(*row)

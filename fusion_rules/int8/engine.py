@@ -36,12 +36,7 @@ class Int8Engine(Simplifier):
     def run(self, graph: Graph) -> None:
         self.simplify(graph)
         refusals = [self._why_float(number, layer) for number, layer in enumerate(self.folded.values())]
-        # Folding can round or overflow where the function did not, so a float layer is left as written.
-        places = [
-            place
-            for number, (place, layer) in enumerate(self.folded.items())
-            if not refusals[number] and not layer.could_overflow(self.calibration.input_ranges[number])
-        ]
+        places = self._places_to_fold(refusals)
         is_symbolic = any(layer.is_symbolic for layer in self.folded.values())
         for copy in {layer.node.graph for layer in self.folded.values()}:
             copy.discard()
@@ -56,6 +51,17 @@ class Int8Engine(Simplifier):
         if is_symbolic:
             self.rules = [past_symbolic_product, *self.rules]
         super().run(graph)
+
+    def _places_to_fold(self, refusals: list[Refusal | None]) -> list[int]:
+        """Folding can round or overflow where the function did not, so a float layer is left as written."""
+        # A calibration without a whole error was measured with all layers folded, and keeps its results so.
+        folds_all = self.calibration.model_error is None and not all(refusals)
+        rows = zip(self.folded.items(), refusals, self.calibration.input_ranges, strict=True)
+        return [
+            place
+            for (place, layer), refusal, input_range in rows
+            if (folds_all or not refusal) and not layer.could_overflow(input_range)
+        ]
 
     def _quantize(self, graph: Graph, layers: dict[int, WeightedLayer]) -> None:
         placement, calibration, count = Placement(graph, layers), self.calibration, len(graph.created)

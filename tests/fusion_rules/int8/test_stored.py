@@ -53,6 +53,7 @@ def test_a_version_1_calibration_gives_what_it_gave():
     stored = dict(np.load(pathlib.Path(__file__).with_name("version_1_with_results.npz")))
     then, fast = stored.pop("results"), to_int8(branches, calibration=stored)
     assert relative_error(fast(X), then) < relative_error(branches(X), then) / 20
+    assert sum(each.applied for each in explain(fast, X).decisions if each.rule == "fold-batch-norm") == 3
     assert explain(fast, X).error is None
     again = to_int8(branches, [X]).calibration
     for key in ("geometry", "weight_checks", "is_int8"):
