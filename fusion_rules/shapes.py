@@ -15,6 +15,14 @@ def shape_with(lengths: Mapping[int, Any], rank: int) -> tuple[Any, ...]:
     return tuple(lengths.get(axis, 1) for axis in range(rank))
 
 
+def placed(x: Any, axes: Mapping[int, int], rank: int) -> Any:
+    """`x`, which is longer than 1 only along the keys of `axes`, with those axes moved to their values."""
+    lengths = {after: x.shape[before] for before, after in axes.items()}
+    if len(long_axes(x.shape)) > 1:
+        x = x.transpose(sorted(range(x.ndim), key=lambda axis: axes.get(axis, -1)))
+    return x.reshape(shape_with(lengths, rank))
+
+
 def is_at_most(small: Any, large: Any) -> bool:
     """False if either is symbolic."""
     return not any(map(jax.export.is_symbolic_dim, (small, large))) and small <= large

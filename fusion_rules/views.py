@@ -22,11 +22,19 @@ def before_retyping(value: Value) -> Value:
     return value
 
 
+def spreads_in_order(node: Node) -> bool:
+    """Whether `node` is a `broadcast_in_dim` that does not also transpose."""
+    if node.name != "broadcast_in_dim":
+        return False
+    places = [node.params["broadcast_dimensions"][axis] for axis in long_axes(node.inputs[0].shape)]
+    return places == sorted(places)
+
+
 def is_reshape(node: Node) -> bool:
     """Whether `node` at most renumbers elements, which costs nothing."""
     if is_retyping(node):
         return True
-    if node.name == "broadcast_in_dim":
+    if spreads_in_order(node):
         return node.inputs[0].size == node.output.size
     return node.name == "squeeze" or (node.name == "reshape" and node.params["dimensions"] is None)
 
@@ -34,7 +42,7 @@ def is_reshape(node: Node) -> bool:
 def is_broadcast(value: Value) -> bool:
     """Whether `value` repeats the elements of a smaller one."""
     node = value.producer
-    return node is not None and node.name == "broadcast_in_dim" and not is_reshape(node)
+    return node is not None and spreads_in_order(node) and not is_reshape(node)
 
 
 def elementwise_sources(value: Value) -> Iterator[Node]:
@@ -87,7 +95,9 @@ class Operand(NamedTuple):
 def unbroadcast(value: Value, rank: int) -> Operand:
     """`value` as an operand of an elementwise op of this rank."""
     axes = {axis: axis + rank - value.ndim for axis in long_axes(value.shape)}
-    while (node := value.producer) and node.name != "transpose" and (moved := moved_axes(node)) is not None:
+    while (node := value.producer) and (moved := moved_axes(node)) is not None:
+        if not is_reshape(node) and not spreads_in_order(node):
+            break
         value, axes = node.inputs[0], {before: axes[after] for before, after in moved.items()}
     lengths = {final: value.shape[axis] for axis, final in axes.items()}
     return Operand(value, shape_with(lengths, rank))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusion_rules.graph import Node
-from fusion_rules.shapes import long_axes, shape_with
+from fusion_rules.shapes import long_axes, placed
 
 
 class CannotFollow(Exception):
@@ -43,7 +43,7 @@ def _reshape(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
 
 
 def _placed(constant: np.ndarray, axes: Iterable[int], node: Node) -> np.ndarray:
-    return constant.reshape(shape_with(dict(zip(axes, constant.shape, strict=True)), node.output.ndim))
+    return placed(constant, dict(enumerate(axes)), node.output.ndim)
 
 
 def _broadcast(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
