@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from fusion_rules.fingerprint import fingerprint
-from fusion_rules.graph import Graph, Node
+from fusion_rules.graph import Node
 from layouts import jax_compat
 
 Result = TypeVar("Result")
@@ -64,31 +64,45 @@ def rebind_with_bodies(node: Node, is_eager: bool, *operands: Any) -> Any:
     if node.name == "shard_map":
         specs = tuple(params["in_specs"]), tuple(params["out_specs"])
         return _shard_map(node, lambda *shards: tuple(node.bodies[0].evaluate(*shards)), *specs)(*operands)
+    pairs = list(zip(node.bodies, bodies_of(node.eqn), strict=True))
     programs = [
-        _retraced(graph, body.program, is_eager) if graph.is_changed else body.program
-        for graph, body in zip(node.bodies, bodies_of(node.eqn), strict=True)
+        jax.make_jaxpr(graph.evaluate)(*body.program.in_avals) if graph.is_changed else body.program
+        for graph, body in pairs
     ]
+    # As operands, packed weights are shared with other bodies, and are no part of any cache's key.
+    consts = list({id(const): const for program in programs for const in program.consts}.values())
+    programs = [_taking(consts, program) for program in programs]
+    if is_eager:
+        programs = [_reused(body.program, new) for (_, body), new in zip(pairs, programs, strict=True)]
     match node.eqn.primitive.name:
         case "cond":
-            return node.rebind(*operands, branches=tuple(programs))
+            return node.rebind(operands[0], *consts, *operands[1:], branches=tuple(programs))
         case "while":
-            return node.rebind(*operands, cond_jaxpr=programs[0], body_jaxpr=programs[1])
-        case "remat2":
-            consts, prevent_cse = programs[0].consts, params["prevent_cse"]
-            if isinstance(prevent_cse, tuple):
-                prevent_cse = (False,) * len(consts) + prevent_cse
-            jaxpr = jax_compat.with_constants_as_inputs(programs[0])
-            return node.rebind(*consts, *operands, jaxpr=jaxpr, prevent_cse=prevent_cse)
-    return node.rebind(*operands, jaxpr=programs[0])
+            tests, counts = params["cond_nconsts"], ("cond_nconsts", "body_nconsts")
+            changed = {key: params[key] + len(consts) for key in counts}
+            operands = (*consts, *operands[:tests], *consts, *operands[tests:])
+            return node.rebind(*operands, cond_jaxpr=programs[0], body_jaxpr=programs[1], **changed)
+    changed = jax_compat.call_params(node.eqn, programs[0], len(consts))
+    return node.rebind(*consts, *operands, **changed)
 
 
-def _retraced(graph: Graph, original: ClosedJaxpr, is_eager: bool) -> ClosedJaxpr:
-    program = jax.make_jaxpr(graph.evaluate)(*original.in_avals)
-    if not is_eager:
+def _taking(consts: Sequence[Any], program: ClosedJaxpr) -> ClosedJaxpr:
+    """`program` with these arrays, which include those that it closes over, as its first inputs."""
+    if not consts:
         return program
-    # Outside jit, JAX compiles a loop for each new jaxpr object, so an equal one from before is worth more.
-    key = fingerprint(program, with_consts=True)
-    last = _last_rewrites.get(original.jaxpr)  # read once, since another thread may store other weights
+
+    def body(*inputs: Any) -> list[Any]:
+        given = dict(zip(map(id, consts), inputs, strict=False))
+        own = [given[id(const)] for const in program.consts]
+        return jax_compat.eval_jaxpr(program.jaxpr, own, *inputs[len(consts) :])
+
+    return jax.make_jaxpr(body)(*map(jax.typeof, consts), *program.in_avals)
+
+
+def _reused(original: ClosedJaxpr, program: ClosedJaxpr) -> ClosedJaxpr:
+    """Outside jit, JAX compiles a loop for each new jaxpr object, so an equal old one is worth more."""
+    key = fingerprint(program)
+    last = _last_rewrites.get(original.jaxpr)  # read once, since another thread may store another
     if last and last[0] == key:
         return last[1]
     _last_rewrites[original.jaxpr] = key, program

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules import equations
-from fusion_rules.shapes import shape_with
+from fusion_rules.shapes import placed
 from layouts import jax_compat
 
 if TYPE_CHECKING:
@@ -56,6 +56,28 @@ def can_compute(node: Node) -> bool:
     return node.name in _COMPUTABLE or node.post_ops is not None or equations.is_plain_transfer(node.eqn)
 
 
+def identity_of(data: Any) -> Hashable:
+    """Equal for numbers that are equal, and for arrays that are the same memory."""
+    if isinstance(data, jax.Array):
+        return id(data)
+    array = np.asarray(data)
+    place = array.tobytes() if array.size <= 1 else (array.ctypes.data, array.strides)
+    return place, array.shape, array.dtype
+
+
+def note_derivation(node: Node) -> None:
+    """Says where the results of a constant node come from. An unrolled loop derives the same ones often."""
+    identities = tuple(value.identity for value in node.inputs)
+    key = node.eqn.primitive, tuple(node.params.items()), identities, *(value.dtype for value in node.inputs)
+    first = node.graph.root.derivations.setdefault(key, node)
+    largest = max(node.inputs, key=lambda value: value.source_size, default=None)
+    sizes = {value.identity: value.source_size for value in node.inputs}.values()
+    size = sum(sizes) if node.name in ("concatenate", "stack") else max(sizes, default=0)
+    for value, twin in zip(node.outputs, first.outputs, strict=True):
+        value.twin = None if value is twin else twin
+        value.derivation = (largest.source if largest else value), size
+
+
 def contents(value: Value) -> np.ndarray:
     """The contents of a constant value. Results are kept on the values, for the length of this trace."""
     pending = [value]
@@ -63,8 +85,8 @@ def contents(value: Value) -> np.ndarray:
         current = pending[-1]
         if current.data is not None:
             pending.pop()
-        elif current.outer:
-            current.data = contents(current.outer)
+        elif twin := current.twin or current.outer:
+            current.data = contents(twin)
         elif node := current.producer:
             missing = [each for each in node.inputs if each.data is None]
             pending.extend(missing)
@@ -80,8 +102,8 @@ def _compute(node: Node, operands: list[np.ndarray]) -> Sequence[Any]:
     if name in ("pvary", "device_put"):
         return operands
     if name == "broadcast_in_dim":
-        lengths = dict(zip(node.params["broadcast_dimensions"], operands[0].shape, strict=True))
-        return [np.broadcast_to(operands[0].reshape(shape_with(lengths, result.ndim)), result.shape)]
+        axes = dict(enumerate(node.params["broadcast_dimensions"]))
+        return [np.broadcast_to(placed(operands[0], axes, result.ndim), result.shape)]
     if name == "squeeze" or (name == "reshape" and node.params["dimensions"] is None):
         return [operands[0].reshape(result.shape)]
     if name in _FLOAT_OPS and result.dtype in (np.float32, np.float64):

@@ -18,9 +18,10 @@ class Stage(enum.IntEnum):
     """The pass sweeps the program once per stage, in this order. Within one, earlier rules have priority.
 
     Attributes:
-      SIMPLIFY: replaces, merges and folds ops. A rule of yours runs here by default.
+      SIMPLIFY: replaces and merges ops. A rule of yours runs here by default.
       QUANTIZE: moves casts and dequantizations, so that ops read narrow data.
       KERNELS: picks the convolutions, matmuls and pools that get kernels.
+      FOLD: folds scales into the weights of the others.
       FUSE: groups elementwise ops with their producers. A grouped op can no longer be replaced.
       LAYOUT: reports the regions and their layouts.
     """
@@ -28,6 +29,7 @@ class Stage(enum.IntEnum):
     SIMPLIFY = 10
     QUANTIZE = 20
     KERNELS = 25
+    FOLD = 27
     FUSE = 30
     LAYOUT = 40
 
@@ -70,6 +72,7 @@ class Rule:
       guards: those given as `requires`.
       action: the replacement.
       annotates: whether `action` only marks the matched nodes, as the built-in fusion rules do.
+      follow_up: a rule to apply, with no guards, to each matched op whose result is still read afterwards.
     """
 
     name: str
@@ -81,6 +84,7 @@ class Rule:
     keeps_derivatives: bool | Callable[..., bool] = field(default=False, repr=False)
     duplicates: bool = field(default=False, repr=False)
     annotates: bool = field(default=False, repr=False)
+    follow_up: Rule | None = field(default=None, repr=False)
 
     @functools.cached_property
     def _signature(self) -> Callable[..., inspect.Signature]:

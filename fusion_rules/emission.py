@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fusion_rules import views
 from fusion_rules.anchors import later_pass
 from fusion_rules.bodies import inside, rebind_with_bodies
@@ -12,6 +14,7 @@ from fusion_rules.graph import Graph, Node, Value
 from fusion_rules.reading import splice, trace_replacement
 from fusion_rules.regions.emission import emit_regions
 from fusion_rules.resize_groups import as_one_equation
+from fusion_rules.storage import storage_of
 
 
 def finish(graph: Graph, is_eager: bool) -> None:
@@ -37,24 +40,25 @@ def _replace(node: Node, function: Callable[..., Any], inputs: list[Value]) -> N
 
 
 def _precompute(graph: Graph) -> None:
-    """Does the work on closed-over weights now, unless its result is larger than they are."""
-    weight_size: dict[Value, int] = {}  # of the largest array that each constant derives from
+    """Does the work on closed-over weights now, unless its results would take more memory than they do."""
     is_work: set[Value] = set()
-    nodes = graph.live_nodes()
+    nodes, storage = graph.live_nodes(), storage_of(graph)
     for node in nodes:
-        if node.outputs and node.output.is_constant:
-            size = max((weight_size.get(value, value.size) for value in node.inputs), default=0)
-            weight_size.update(dict.fromkeys(node.outputs, size))
-            if not views.is_reshape(node) or not is_work.isdisjoint(node.inputs):
-                is_work.update(node.outputs)
+        is_constant = node.outputs and node.output.is_constant
+        if is_constant and (not views.is_reshape(node) or not is_work.isdisjoint(node.inputs)):
+            is_work.update(node.outputs)
 
     def is_worth_storing(value: Value) -> bool:
-        return weight_size[value] > 1 and value.size <= weight_size[value] and _is_unsharded(value)
+        is_small = value.source_size > 1 and value.size <= value.source_size
+        return is_small and storage.holds(value) and _is_unsharded(value)
+
+    def stored(value: Value) -> Value:
+        return Value(value.aval, data=storage.made_once(value, None, np.asarray))
 
     for node in reversed(nodes):
         is_wanted = node.replaced_by is None and not is_work.isdisjoint(node.outputs)
         if is_wanted and all(map(is_worth_storing, node.outputs)):
-            graph.replace(node, [], [Value(value.aval, data=value.constant) for value in node.outputs])
+            graph.replace(node, [], list(map(stored, node.outputs)))
 
 
 def _is_unsharded(value: Value) -> bool:

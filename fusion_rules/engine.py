@@ -75,6 +75,8 @@ class Engine:
             if refusal is None:
                 self.changed_derivatives |= not _keeps_derivatives(rule, match)
                 self._record(Record(rule.name, match.nodes[-1], None, sentence))
+                if rule.follow_up:
+                    _follow_up(rule.follow_up, match)
                 return True
             first_refusal = first_refusal or Record(rule.name, match.nodes[-1], *refusal)
         if first_refusal:
@@ -101,6 +103,12 @@ class Engine:
                 yield Refusal("single-consumer", reason)
         if self.why_keep_derivatives and not _keeps_derivatives(rule, match):
             yield Refusal("keeps-derivatives", self.why_keep_derivatives)
+
+
+def _follow_up(rule: Rule, applied: Match) -> None:
+    for node in reversed(applied.nodes[:-1]):
+        if node.replaced_by is None and (match := next(iter(rule.pattern.find(node)), None)):
+            _replace(rule, match)
 
 
 def _call(rule: Rule, function: Callable[..., Any], match: Match) -> Any:

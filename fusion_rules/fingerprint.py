@@ -19,14 +19,13 @@ _TRANSFORMATION_PARAMS = {
 }
 
 
-def fingerprint(program: ClosedJaxpr, *, with_consts: bool = False) -> Hashable:
+def fingerprint(program: ClosedJaxpr) -> Hashable:
     """Equal for programs that give equal values from equal inputs. Derivatives may differ.
 
-    `program.consts` count as inputs unless `with_consts`. JAX arrays are held by identity, so a fingerprint
-    is good only while its program is alive.
+    `program.consts` count as inputs. JAX arrays in bodies are held by identity, so a fingerprint is good only
+    while its program is alive.
     """
-    consts = program.consts if with_consts else ()
-    return _Fingerprints().of_jaxpr(program.jaxpr), tuple(map(_of_array, consts))
+    return _Fingerprints().of_jaxpr(program.jaxpr)
 
 
 class _Fingerprints:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from jaxops.fusion.post_ops import PostOps
 
 if TYPE_CHECKING:
     from fusion_rules.regions.anchors import Anchor
+    from fusion_rules.storage import Storage
     from fusion_rules.target import Target
     from layouts import Layout
 
@@ -36,6 +37,8 @@ class Value:
         self.producer = producer
         self.data = data  # the contents, where they are at hand
         self.outer: Value | None = None  # for an input of a body, the constant that it always receives
+        self.twin: Value | None = None  # an earlier constant that is derived in the same way
+        self.derivation: tuple[Value, int] | None = None  # of a computed constant: `source` and `source_size`
         self.users: dict[Node, None] = {}
         self.is_output = False
         self.is_constant = data is not None and constants.is_readable(data)
@@ -67,6 +70,27 @@ class Value:
     def constant(self) -> np.ndarray | None:
         """The contents, if they follow from literals and closed-over arrays alone, or else None."""
         return constants.contents(self) if self.is_constant else None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for constants that are sure to be."""
+        if earlier := self.twin or self.outer:
+            return earlier.identity
+        return self if self.producer else constants.identity_of(self.data)
+
+    @property
+    def source(self) -> Value:
+        """The largest closed-over array that a constant derives from."""
+        if self.outer:
+            return self.outer.source
+        return self.derivation[0] if self.derivation else self
+
+    @property
+    def source_size(self) -> int:
+        """Its size, with those of any arrays that are joined to it."""
+        if self.outer:
+            return self.outer.source_size
+        return self.derivation[1] if self.derivation else self.size
 
     @property
     def current(self) -> Value:
@@ -112,6 +136,8 @@ class Node:
         is_constant = all(value.is_constant for value in inputs) and constants.can_compute(self)
         for value in self.outputs:
             value.is_constant = is_constant
+        if is_constant:
+            constants.note_derivation(self)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -172,6 +198,7 @@ class Graph:
     # Of the whole program, and set on the root only.
     target: Target
     layout: Layout | None = None  # that the user asked for
+    storage: Storage | None = None
 
     def __init__(self, parent: Graph | None = None, *, keeps_jits: bool = False) -> None:
         self.keeps_jits = keeps_jits  # whether jits become bodies too
@@ -185,6 +212,7 @@ class Graph:
         self.network_flags: set[str] = parent.network_flags if parent else set()
         self.flattened_ops: dict[Any, PostOps | None] = {}  # Flattening an op of jaxops takes a trace.
         self.created: list[Node] = []  # on the root, every node that the program has had
+        self.derivations: dict[Hashable, Node] = {}  # on the root, the first node to derive each constant
         self._outputs: list[Value] = []
 
     @property

@@ -91,6 +91,8 @@ class _PostOpProgram:
 def _follows_broadcast(value: Value) -> bool:
     """Whether `value` is a few ops on a broadcast, which the kernel can redo on the smaller array."""
     for node in views.elementwise_sources(value):
+        if not node.output.only_user:
+            return False  # Another reader would get XLA's rounding, and this one the kernel's.
         if node.post_ops is None or why_not_post_op(node.post_ops):
             return False
         if any(map(views.is_broadcast, node.inputs)):

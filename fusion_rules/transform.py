@@ -151,7 +151,7 @@ def optimize(
 ) -> Any:
     """`fn` with its ops fused and folded. It keeps its pytrees, shapes, dtypes, effects and derivatives.
 
-    Values differ only by float reassociation and by fewer roundings, except that a replaced
+    Values differ only by the order of a sum and by fewer roundings, so what is exact stays exact. A replaced
     `jax.image.resize` keeps a NaN local. Put `jax.jit` around the result: without it, each call traces again.
 
     >>> fast = jax.jit(optimize(preprocess))

@@ -30,6 +30,7 @@ __all__ = [
     "as_closed",
     "batch_to_front",
     "cached",
+    "call_params",
     "define_primitive",
     "eval_context",
     "eval_jaxpr",
@@ -178,6 +179,32 @@ def with_constants_as_inputs(program: ClosedJaxpr) -> Jaxpr:
 def scan_const_count(params: dict[str, Any]) -> int:
     """How many leading operands of a scan are the same in every iteration."""
     return params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
+
+
+def call_params(eqn: JaxprEqn, body: ClosedJaxpr, count: int) -> dict[str, Any]:
+    """What changes in a jit, scan or checkpoint that gets this body, with `count` more leading operands."""
+    params = eqn.params
+    if eqn.primitive.name == "remat2":
+        flags = params["prevent_cse"]
+        flags = (False,) * count + flags if isinstance(flags, tuple) else flags
+        return {"jaxpr": with_constants_as_inputs(body), "prevent_cse": flags}
+    if eqn.primitive.name == "jit":
+        plain, keys = _params_of_call(jax.jit(abs), 1), ("in_shardings", "in_layouts", "donated_invars")
+        return {"jaxpr": body} | {key: plain[key] * count + params[key] for key in keys}
+    if "num_consts" in params:
+        return {"jaxpr": body, "num_consts": params["num_consts"] + count}
+
+    def scan(*consts: Any) -> Any:
+        return jax.lax.scan(lambda *_: (None, sum(consts)), None, length=2)
+
+    consts = _params_of_call(scan, scan_const_count(params) + count)["ft_in"].unpack()[0]
+    return {"jaxpr": body, "ft_in": type(params["ft_in"])(consts, *params["ft_in"].unpack()[1:])}
+
+
+def _params_of_call(function: Callable[..., Any], operands: int) -> dict[str, Any]:
+    """Some values of parameters have no public name, so they come from a trace."""
+    eqns = jax.make_jaxpr(function)(*[0.0] * operands).eqns
+    return next(eqn.params for eqn in eqns if "jaxpr" in eqn.params)
 
 
 def placement(eqn: Any) -> tuple[Any, Any]:

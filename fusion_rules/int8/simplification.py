@@ -10,7 +10,7 @@ from fusion_rules.engine import Engine
 from fusion_rules.graph import Graph, Node
 from fusion_rules.int8.layers import WeightedLayer, weighted_layers
 from fusion_rules.patterns import Match, pattern
-from fusion_rules.rules.folding import CAN_FOLD, Link, fold_batch_norm
+from fusion_rules.rules.folding import Link, fold_batch_norm
 from layouts import jax_compat
 
 
@@ -52,7 +52,7 @@ class Simplifier(Engine):
 
     def simplify(self, graph: Graph) -> list[WeightedLayer]:
         """Returns the layers by place, with no scales folded into them."""
-        early = [each for each in self.rules if each.stage <= Stage.SIMPLIFY and each is not fold_batch_norm]
+        early = [each for each in self.rules if each.stage <= Stage.SIMPLIFY]
         engine = Engine([_open_checkpoint, _swap_matmul, *early], self.why_keep_derivatives, self.records)
         engine.run(graph)
         self.changed_derivatives |= engine.changed_derivatives
@@ -60,8 +60,8 @@ class Simplifier(Engine):
 
     def fold(self, graph: Graph, places: Container[int] | None = None) -> dict[int, WeightedLayer]:
         """Folds scales into the layers at these places, or all. Returns each layer by place, in new order."""
-        folds = any(each is fold_batch_norm for each in self.rules)
-        guarded = replace(fold_batch_norm, guards=(*CAN_FOLD, constant_scales))
+        folds = any(each.name == fold_batch_norm.name for each in self.rules)
+        guarded = replace(fold_batch_norm, guards=(*fold_batch_norm.guards, constant_scales))
         found = {}
         for place, layer in enumerate(weighted_layers(graph)):
             node, count = layer.node, len(graph.created)

@@ -12,6 +12,7 @@ from fusion_rules.graph import Graph, Value
 from fusion_rules.reading import splice, trace_replacement
 from fusion_rules.regions.planning import Regions
 from fusion_rules.regions.units import Inputs, Read, Unit
+from fusion_rules.storage import storage_of
 
 
 def emit_regions(graph: Graph) -> None:
@@ -40,7 +41,9 @@ def _emit(unit: Unit, regions: Regions, packed: dict[Unit, Value]) -> Value:
 
         def fetch(read: Read, pack: Any, into: Any) -> Any:
             if _is_known(read, unit):
-                return pack(read.value.constant, into)
+                return storage_of(unit.last.graph).made_once(
+                    read.value, (read.frame, into), lambda x: pack(x, into)
+                )
             array = arrays[value_for(read)]
             return array if regions.held_source(unit, read) else pack(array, into)
 
@@ -55,4 +58,4 @@ def _emit(unit: Unit, regions: Regions, packed: dict[Unit, Value]) -> Value:
 
 def _is_known(read: Read, unit: Unit) -> bool:
     """Constant operands are packed now, by NumPy."""
-    return read.value.is_constant and not any(read is each for each in unit.data)
+    return storage_of(unit.last.graph).holds(read.value) and not any(read is each for each in unit.data)

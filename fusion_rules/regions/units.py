@@ -15,6 +15,7 @@ from fusion_rules.graph import Node, Value
 from fusion_rules.regions.anchors import Anchor
 from fusion_rules.regions.frames import CHANNELS_LAST, Frame
 from fusion_rules.resize_groups import resize_then
+from fusion_rules.storage import storage_of
 from jaxops.fusion.post_ops import Argument, Constant, PostOps, Step
 from jaxops.layers.layer import Layer
 from jaxops.layers.primitive import apply_layer
@@ -177,7 +178,9 @@ class LayerUnit(Unit):
         return layout
 
     def other_inputs(self) -> list[Value]:
-        traced = [self.weights] if self.weights and not self.weights.is_constant else []
+        traced = (
+            [self.weights] if self.weights and not storage_of(self.last.graph).holds(self.weights) else []
+        )
         return [*traced, *([self.scale.value] if self.scale else [])]
 
     def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
@@ -190,7 +193,7 @@ class LayerUnit(Unit):
             is_scaled=self.scale is not None,
         )
         packed = []
-        if self.weights and self.weights.is_constant:
+        if self.weights and storage_of(self.last.graph).holds(self.weights):
             packed = list(self._packed_once(layer, self.weights))
         elif self.weights:
             packed = pack_weights(layer, inputs.others[0].transpose(self.anchor.weight_axes))
@@ -202,9 +205,7 @@ class LayerUnit(Unit):
 
     def _packed_once(self, layer: Layer, weights: Value) -> list[Any]:
         """Layers that share weights, as in an unrolled loop, share the packed copy."""
-        key = weights, self.anchor.weight_axes, replace(self.anchor.layer, shape=(0, layer.shape[1], 0, 0))
-        known = self.last.graph.notes.setdefault("packed weights", {})
-        if key not in known:
-            assert weights.constant is not None
-            known[key] = pack_weights(layer, weights.constant.transpose(self.anchor.weight_axes))
-        return known[key]
+        axes, window = self.anchor.weight_axes, [(each.size, each.dilation) for each in layer.slides]
+        form = axes, *window, layer.weights_order, layer.groups, layer.winograd
+        storage = storage_of(self.last.graph)
+        return storage.made_once(weights, form, lambda x: pack_weights(layer, x.transpose(axes)))

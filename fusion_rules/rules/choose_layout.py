@@ -18,9 +18,12 @@ from fusion_rules.regions.anchors import ANCHOR_NAMES, INTEGER_NAMES, Anchor, as
 from fusion_rules.regions.finding import LAYER_DTYPES
 from fusion_rules.regions.planning import Regions
 from fusion_rules.regions.units import LayerUnit, View
+from fusion_rules.rules.exactness import as_filters, precision_allows, sums_can_be_exact
 from fusion_rules.sources import label_of, mention
+from fusion_rules.storage import storage_of
 from jaxops.backends import current_backend
 from jaxops.kernels import platforms
+from jaxops.kernels.cpu.layers.contrast import SAFE_RANGE
 from jaxops.kernels.cpu.layers.plan import best_winograd
 from jaxops.kernels.cpu.targets import host_target
 from jaxops.kernels.sharding import UNKNOWN_SPLIT
@@ -34,6 +37,7 @@ _WIDE_INPUT, _MAX_HALO_ELEMENTS = 64, 2**17
 _MAX_WINDOW_PIXELS = 4096  # beyond what the image itself justifies; kernels copy a window's whole span
 _MIN_MATMUL_COLUMNS = 12
 _DEEP_MATMUL, _TALL_MATMUL = 768, 256
+_CHANCE_ZEROS = 1 / 32  # of a filter, from rounding trained weights
 _REGION_LAYOUTS = ("byxf", "b_fs_yx_fsv4", "b_fs_yx_fsv8", "b_fs_yx_fsv16", "b_fs_yx_fsv32", "fs_b_yx_fsv32")
 
 
@@ -147,7 +151,7 @@ def beats_xla(node: Node, anchor: Anchor) -> str | None:
     if is_dilated and layer.shape[1] >= _WIDE_INPUT and halo > _MAX_HALO_ELEMENTS:
         return f"the window of {mention(node)} is spread too wide to stay in cache"
     if node.name == "dot_general":
-        if not node.inputs[1].is_constant:
+        if not storage_of(node.graph).holds(node.inputs[1]):
             return f"the matrix of {mention(node)} is not closed over, and XLA packs it as fast as we would"
         if layer.features < _MIN_MATMUL_COLUMNS:
             return f"{mention(node)} is too narrow to fill a tile of registers"
@@ -169,26 +173,31 @@ def _describe_mark(node: Node) -> str:
 @pattern("conv_general_dilated")
 def _winograd_candidates(node: Node) -> Iterator[Match]:
     if node.layer and (target := host_target()) and (tile := best_winograd(node.layer.layer, target)):
-        yield Match(
-            [node], {"node": node, "tile": tile, "weights_axis": node.params["dimension_numbers"].rhs_spec[0]}
-        )
+        weights, filters = node.inputs[1], None
+        if storage_of(node.graph).holds(weights):
+            axis = node.params["dimension_numbers"].rhs_spec[0]
+            filters = as_filters(np.asarray(weights.constant), axis)
+        yield Match([node], {"node": node, "anchor": node, "tile": tile, "filters": filters})
 
 
 @guard
-def known_finite_weights(node: Node) -> str | None:
-    weights = node.inputs[1].constant
-    if weights is None:
+def known_finite_weights(node: Node, filters: np.ndarray | None) -> str | None:
+    if filters is None:
         return f"the weights of {mention(node)} are not closed over, so every call would transform them"
-    return None if np.isfinite(weights).all() else f"the weights of {mention(node)} are not all finite"
+    if not 1 / SAFE_RANGE < abs(filters).max(initial=0) < SAFE_RANGE:
+        return (
+            f"the weights of {mention(node)} are not finite, or their transforms could leave float32's range"
+        )
+    return None
 
 
 @guard
-def inexact_anyway(node: Node, weights_axis: int) -> str | None:
+def inexact_anyway(node: Node, filters: np.ndarray) -> str | None:
     """Programs rely on such filters, as in counting a mask, to give exact zeros and no negative sums."""
-    weights = np.moveaxis(np.asarray(node.inputs[1].constant), weights_axis, 0)
-    low, high = weights.min(axis=(1, 2, 3)), weights.max(axis=(1, 2, 3))
-    if np.any((low < 0) != (high > 0)) or np.array_equal(weights, weights.round()):
-        return f"{mention(node)} has filters of one sign or of whole numbers, whose exactness would be lost"
+    if np.any((filters.min(axis=1) >= 0) | (filters.max(axis=1) <= 0)) or sums_can_be_exact(filters):
+        return f"{mention(node)} has filters of one sign or of few digits, whose exactness would be lost"
+    if np.mean(filters == 0, axis=1).max() > _CHANCE_ZEROS:
+        return f"{mention(node)} has masked filters, and the inputs that they skip would reach its results"
     return None
 
 
@@ -256,7 +265,7 @@ RULES = (
     _annotation(
         "use-winograd",
         _winograd_candidates,
-        [known_finite_weights, inexact_anyway],
+        [precision_allows, known_finite_weights, inexact_anyway],
         _use_winograd,
         lambda tile: f"{tile}x{tile} outputs share {(tile + 2) ** 2} products instead of {9 * tile**2}",
         Stage.FUSE,

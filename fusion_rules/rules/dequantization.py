@@ -17,10 +17,21 @@ from jaxops.backends import current_backend
 from jaxops.casting import is_float
 from jaxops.elementwise.op import Op, Traced, takes_operands
 from jaxops.elementwise.primitive import elementwise_p
+from jaxops.elementwise.reals import unfused
 from jaxops.quantization.conversions import Conversion
 from jaxops.quantization.params import QParams
 
 _MAX_LEVELS = 256
+
+
+class _Rounded(Conversion):
+    """XLA would otherwise fuse the product into the sums of some readers, who would see other values."""
+
+    def on_reals(self, *operands: jax.Array) -> jax.Array:
+        return unfused(operands[0])
+
+
+_DEQUANTIZE = _Rounded("dequantize")
 
 
 class Dequantization(NamedTuple):
@@ -49,6 +60,12 @@ class Dequantization(NamedTuple):
     def is_fake(self) -> bool:
         return self.nodes[-1].name == "jaxops.fake_quantize"
 
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether `applied_to` made it."""
+        op = jaxops_op(self.nodes[-1])
+        return op is not None and op.function is _DEQUANTIZE
+
     def integers(self) -> jax.Array:
         if not self.is_fake:
             return self.source
@@ -67,7 +84,7 @@ class Dequantization(NamedTuple):
         """As one equation, which this module recognises again."""
         original = jaxops_op(self.nodes[-1])
         backend = original.backend if original else current_backend()
-        op = Op(Conversion("dequantize"), dtype or self.dtype, (Traced.PARAMS,), backend=backend)
+        op = Op(_DEQUANTIZE, dtype or self.dtype, (Traced.PARAMS,), backend=backend)
         constants = (each.reshape(()) if each.size == 1 else each for each in self.constants)
         result = elementwise_p.bind(values, *constants, op=op)
         return result if self.mask is None else jnp.where(self.mask, result, 0)

@@ -2,10 +2,12 @@
 
 Inference batch norm is a chain of per-channel shifts and scales, and any such chain is `y * g + b`.
 Since `conv(x, w) * g == conv(x, w * g)`, only a bias is left.
+That rounds each weight once more, so `optimize` folds only where no result can tell, and never for a kernel.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,12 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules import views
-from fusion_rules.definitions import guard, rule
+from fusion_rules.definitions import Stage, guard, rule
 from fusion_rules.graph import Node, Value
 from fusion_rules.patterns import Match, pattern
+from fusion_rules.rules.exactness import as_filters, precision_allows, sums_can_be_exact
 from fusion_rules.rules.recognition import Affine, as_affine
-from fusion_rules.shapes import is_at_most, long_axes, shape_with
+from fusion_rules.shapes import is_at_most, long_axes, placed
 from fusion_rules.sources import label_of, mention
+from fusion_rules.storage import storage_of
 from jaxops.casting import is_float
 
 _MAX_CHAIN = 24
@@ -29,6 +33,7 @@ _MAX_SEARCH = 128
 _FEW_WEIGHTS = 2**14
 # or if each takes part in this many outputs.
 _MANY_USES = 4096
+_MAX_GAIN = 2**20
 
 
 class Link(NamedTuple):
@@ -57,7 +62,7 @@ def _weight_axes(anchor: Node) -> tuple[int, dict[int, int]]:
 
 @pattern("conv_general_dilated", "dot_general")
 def scaled_anchor(anchor: Node) -> Iterator[Match]:
-    for branch in range(_MAX_BRANCHES):
+    for branch in () if anchor.layer else range(_MAX_BRANCHES):
         match, has_fork = _follow(anchor, branch)
         if match:
             yield match
@@ -187,14 +192,23 @@ def pays_off(anchor: Node, weights: Value, links: list[Link], weight_axes: dict[
     )
 
 
-# `to_int8` folds wherever these hold. Stored calibrations describe the weights that result.
-CAN_FOLD = (inference_statistics, no_activation_between, per_channel, float_weights, in_range, pays_off)
+def _gain_and_bias(links: list[Link], operands: list[Any], dtype: np.dtype, rank: int) -> tuple[Any, Any]:
+    """The chain as `y * gain + bias`, in NumPy or in JAX. The bias is None if nothing is added."""
+    gain, bias = np.ones((), dtype), None
+    for (_, affine, axes), each in zip(links, operands, strict=True):
+        operand = placed(each.astype(dtype), axes, rank)
+        if affine.scales:
+            gain = affine(gain, operand)
+        if bias is not None or not affine.scales:
+            bias = affine(np.zeros((), dtype) if bias is None else bias, operand)
+    return gain, bias
 
 
+# `to_int8` folds under these guards alone. Stored calibrations describe the weights that result.
 @rule(
     "fold-batch-norm",
     scaled_anchor,
-    requires=CAN_FOLD,
+    requires=[inference_statistics, no_activation_between, per_channel, float_weights, in_range, pays_off],
     describe=lambda anchor, links: (
         f"{', '.join(label_of(link.node) for link in links)} folded into the weights of {mention(anchor)}"
     ),
@@ -210,15 +224,8 @@ def fold_batch_norm(
 ) -> jax.Array:
     weights, rank = operands[side], anchor.output.ndim
     wide = jnp.promote_types(weights.dtype, np.float32)
-    gain: Any = np.ones((), wide)
-    bias = None
-    for _, affine, axes in links:
-        operand = _placed(affine.operand.array().astype(wide), axes, rank)
-        if affine.scales:
-            gain = affine(gain, operand)
-        if bias is not None or not affine.scales:
-            bias = affine(np.zeros((), wide) if bias is None else bias, operand)
-    scaled = weights.astype(wide) * _placed(gain, weight_axes, weights.ndim)
+    gain, bias = _gain_and_bias(links, [link.affine.operand.array() for link in links], wide, rank)
+    scaled = weights.astype(wide) * placed(gain, weight_axes, weights.ndim)
     result = anchor.rebind(
         *(scaled.astype(weights.dtype) if i == side else x for i, x in enumerate(operands))
     )
@@ -230,13 +237,62 @@ def fold_batch_norm(
     return result
 
 
-def _placed(x: Any, axes: dict[int, int], rank: int) -> jax.Array:
-    """`x`, which is longer than 1 only along the keys of `axes`, with those axes moved to their values."""
-    order = sorted(range(x.ndim), key=lambda axis: axes.get(axis, -1))
-    lengths = {after: x.shape[before] for before, after in axes.items()}
-    if len(long_axes(x.shape)) > 1:
-        x = x.transpose(order)
-    return x.reshape(shape_with(lengths, rank))
+@guard
+def known_weights(weights: Value, links: list[Link], anchor: Node) -> str | None:
+    operands = (link.affine.operand.source for link in links)
+    if storage_of(anchor.graph).holds(weights) and all(each.is_constant for each in operands):
+        return None
+    return "the weights or a scale arrive at run time, so nothing shows that their product is safe"
 
 
-RULES = (fold_batch_norm,)
+@guard
+def inexact_anyway(weights: Value, weight_axes: dict[int, int]) -> str | None:
+    if weights.dtype.itemsize < 4:
+        return f"scaled weights would lose digits in {weights.dtype}, which the sums did not"
+    if not weights.size or sums_can_be_exact(
+        as_filters(np.asarray(weights.constant), [*weight_axes.values()])
+    ):
+        return "the weights have so few digits that their sums may be exact, and scaled ones would not be"
+    return None
+
+
+@guard
+def unshared_weights(anchor: Node, weights: Value) -> str | None:
+    if storage_of(anchor.graph).is_shared(weights):
+        return "other ops read the same weights, so scaling them would make a copy"
+    return None
+
+
+@guard
+def modest_constants(
+    anchor: Node, weights: Value, links: list[Link], weight_axes: dict[int, int]
+) -> str | None:
+    operands, limits = [link.affine.operand.constant for link in links], np.finfo(weights.dtype)
+    magnitudes = abs(np.asarray(weights.constant))
+    with np.errstate(all="ignore"):
+        gain, bias = _gain_and_bias(links, operands, weights.dtype, anchor.output.ndim)
+        scaled = magnitudes * abs(placed(gain, weight_axes, weights.ndim))
+    offsets = abs(bias) if bias is not None else np.zeros(())
+    vanishes = (scaled < limits.tiny) & (magnitudes >= limits.tiny)
+    if vanishes.any() or not all(np.all(each < _MAX_GAIN) for each in (abs(gain), offsets, scaled)):
+        return f"the scaled weights, their sums or the bias could leave the range of {weights.dtype}"
+    # A bias hides what becomes of sums that are zero or tiny.
+    if not np.all((gain > 1 / _MAX_GAIN) | (offsets > 1 / _MAX_GAIN)):
+        return "a negative or tiny scale with no bias would change a zero's sign, or let small sums vanish"
+    return None
+
+
+RULES = (
+    replace(
+        fold_batch_norm,
+        guards=(
+            *fold_batch_norm.guards,
+            precision_allows,
+            known_weights,
+            inexact_anyway,
+            unshared_weights,
+            modest_constants,
+        ),
+        stage=Stage.FOLD,
+    ),
+)

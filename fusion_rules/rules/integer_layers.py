@@ -15,10 +15,12 @@ from fusion_rules.regions.anchors import Anchor, as_anchor
 from fusion_rules.rules import move_guards
 from fusion_rules.rules.choose_layout import fills_vectors, has_cpu_kernels, repays_a_kernel, why_no_layer
 from fusion_rules.rules.dequantization import Dequantization, as_dequantization
+from fusion_rules.rules.exactness import scaled_sums
 from fusion_rules.rules.keep_nan import nan_can_be_kept
 from fusion_rules.rules.move_dequantize import describe_move
 from fusion_rules.shapes import long_axes, shape_with
 from fusion_rules.sources import label_of, mention
+from fusion_rules.storage import storage_of
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from jaxops.layers.layer import WORD
 
@@ -72,7 +74,7 @@ def _of_dequantized(node: Node) -> Iterator[Match]:
         anchor = as_anchor(node)
         captures = {"node": node, "anchor": anchor, "dequantization": found, "dequantizations": [found]}
         is_layer = isinstance(anchor, Anchor) or (_is_symbolic(node) and _has_plain_weights(node))
-        weights = _as_weights(node.inputs[1], output_axes(node)[0]) if is_layer else None
+        weights = _as_weights(node) if is_layer else None
         yield Match([*found.nodes, node], captures | {"constants": found.constants, "weights": weights})
 
 
@@ -88,9 +90,11 @@ def _has_plain_weights(node: Node) -> bool:
     return node.inputs[1].ndim == 2 and len(summed) == 1 and not batch
 
 
-def _as_weights(value: Value, axis: int) -> Weights | None:
+def _as_weights(node: Node) -> Weights | None:
+    value, axis = node.inputs[1], output_axes(node)[0]
     if (contents := value.constant) is not None:
-        return _on_a_grid(contents, axis)
+        grid = _on_a_grid(contents, axis)
+        return grid and grid._replace(integers=storage_of(node.graph).interned(grid.integers))
     found = as_dequantization(value)
     if not found or found.is_fake or found.integer_dtype != np.int8 or found.has_zero_point:
         return None
@@ -105,21 +109,29 @@ def _on_a_grid(weights: np.ndarray, axis: int) -> Weights | None:
     if not weights.size or not np.isfinite(weights).all():
         return None
     rows = moved.reshape(len(moved), -1).astype(np.float32, copy=False)
-    # The sign gives the largest weight the side of int8 that reaches 128.
     lows, highs = rows.min(axis=1), rows.max(axis=1)
-    peaks = np.where(highs > -lows, -highs, -lows)
+    peaks = np.maximum(highs, -lows)
     scale, integers, pending = np.ones_like(peaks), np.zeros(rows.shape, np.int8), np.flatnonzero(peaks)
-    for largest in (127, 128, *range(126, 0, -1)):
+    for sizes, tolerance in _step_sizes(peaks, highs > -lows):
         chosen = pending
         for columns in (_PROBED_WEIGHTS, None):
-            steps = rows[chosen, :columns] / (peaks[chosen, None] / np.float32(largest))
+            steps = rows[chosen, :columns] / sizes[chosen, None]
             whole = np.rint(steps)
-            fits = (abs(steps - whole).max(axis=1) < _ROUNDING * largest) & (whole.max(axis=1) < 128)
+            fits = (abs(steps - whole).max(axis=1) <= tolerance) & (whole.max(axis=1) < 128)
             chosen = chosen[fits]
-        scale[chosen], integers[chosen] = peaks[chosen] / largest, whole[fits]
+        scale[chosen], integers[chosen] = sizes[chosen], whole[fits]
         if not (pending := np.setdiff1d(pending, chosen)).size:
             return Weights(np.moveaxis(integers.reshape(moved.shape), 0, axis), scale)
     return None
+
+
+def _step_sizes(peaks: np.ndarray, is_positive: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """A guess at each channel's step, and how far off its grid a weight may be. The likeliest come first."""
+    yield np.ldexp(np.float32(1), np.frexp(peaks)[1] - 7), 0  # A power of two keeps whole sums exact.
+    yield peaks / 127, _ROUNDING * 127
+    yield np.where(is_positive, -peaks, peaks) / 128, _ROUNDING * 128  # Only one side of int8 reaches 128.
+    for largest in range(126, 0, -1):
+        yield peaks / largest, _ROUNDING * largest
 
 
 @guard
@@ -133,9 +145,15 @@ def one_whole_zero_point(dequantization: Dequantization) -> str | None:
 
 
 @guard
-def int8_weights(node: Node, weights: Weights | None) -> str | None:
+def int8_weights(node: Node, weights: Weights | None, dequantization: Dequantization) -> str | None:
     if weights is None:
         return f"the weights of {mention(node)} are not int8 steps of one constant scale per output channel"
+    factors, limits = (
+        abs(weights.scale.astype(float) * float(dequantization.scale.flat[0])),
+        np.finfo(np.float32),
+    )
+    if np.any((factors > limits.max) | ((factors < limits.tiny) & (factors > 0))):
+        return "the product of the data's and the weights' scales would leave the range of float32"
     if node.output.dtype.itemsize > 4:
         return f"the sums are {node.output.dtype}, and kernels scale them in float32"
     return None
@@ -162,8 +180,14 @@ def int8_weights(node: Node, weights: Weights | None) -> str | None:
 def past_product(node: Node, dequantization: Dequantization, weights: Weights) -> jax.Array:
     scale, zero_point = (each.item() for each in dequantization.constants)
     sums = integer_product(node, dequantization.integers(), weights.integers, int(zero_point))
-    factors = along((weights.scale * scale).astype(np.float32), output_axes(node)[1], sums.ndim)
-    return (sums.astype(np.float32) * factors).astype(node.output.dtype)
+    result, place = sums.astype(np.float32), (output_axes(node)[1], sums.ndim)
+    if np.all(np.frexp(weights.scale)[0] == 0.5):
+        result = scaled_sums(result * along(weights.scale, *place), np.asarray(scale, np.float32), 255)
+    else:
+        result *= along((weights.scale * scale).astype(np.float32), *place)
+    if np.any(weights.scale * scale < 0):
+        result = jax.numpy.where(sums == 0, 0, result)  # A sum of zeros is +0.
+    return result.astype(node.output.dtype)
 
 
 @guard

@@ -18,11 +18,12 @@ from fusion_rules import views
 from fusion_rules.definitions import Guard, Rule, Stage, rule
 from fusion_rules.equations import RESIZES
 from fusion_rules.graph import Node
-from fusion_rules.patterns import Match, Pattern
+from fusion_rules.patterns import Match, Pattern, pattern
 from fusion_rules.rules import move_guards as guards
 from fusion_rules.rules import recognition
 from fusion_rules.rules.constant_moves import CONSTANT_MOVES
 from fusion_rules.rules.dequantization import Dequantization, as_dequantization
+from fusion_rules.rules.exactness import scaled_sums
 from fusion_rules.rules.keep_nan import nan_can_be_kept
 from fusion_rules.rules.recognition import RELU, Bounds
 from fusion_rules.sources import label_of, mention
@@ -59,10 +60,22 @@ def describe_move(node: Node, dequantization: Dequantization) -> str:
     return f"{label_of(node)} runs on the {dequantization.integer_dtype} values of {source}"
 
 
+@pattern()
+def _as_written(node: Node) -> Iterator[Match]:
+    if (found := as_dequantization(node.output)) and not found.is_rewritten:
+        yield Match(found.nodes, {"dequantization": found})
+
+
+@rule("move-dequantize", _as_written)
+def _for_other_readers(dequantization: Dequantization) -> jax.Array:
+    """They must see the same rounding as the op that has moved."""
+    return dequantization.applied_to(dequantization.integers())
+
+
 def _moves(
     names: Sequence[str], *requires: Guard, find: Callable[[Node], Iterator[Match]] = _of_first_operand
 ) -> Callable[[Callable[..., Any]], Rule]:
-    return rule(
+    make = rule(
         "move-dequantize",
         Pattern(frozenset(names), find),
         requires=[
@@ -77,6 +90,7 @@ def _moves(
         keeps_derivatives=lambda dequantizations: not any(each.is_fake for each in dequantizations),
         duplicates=True,
     )
+    return lambda replacement: replace(make(replacement), follow_up=_for_other_readers)
 
 
 @_moves(
@@ -121,9 +135,13 @@ def past_max_pool(dequantization: Dequantization, node: Node) -> jax.Array:
 
 @_moves(["reduce_window_sum"], guards.same_within_windows, guards.no_counted_padding)
 def past_average_pool(dequantization: Dequantization, node: Node) -> jax.Array:
-    sums = node.rebind(dequantization.integers().astype(dequantization.scale.dtype))
-    count = math.prod(node.params["window_dimensions"])
-    return dequantization._replace(zero_point=dequantization.zero_point * count).applied_to(sums)
+    scale, zero_point = dequantization.constants
+    sums = node.rebind(dequantization.integers().astype(scale.dtype))
+    # The whole part comes off exactly, so that a large zero point takes no digits with it.
+    for part in (np.rint(zero_point), zero_point - np.rint(zero_point)):
+        sums = sums - part * math.prod(node.params["window_dimensions"]) if part.any() else sums
+    largest = 256**dequantization.integer_dtype.itemsize - 1
+    return scaled_sums(sums, scale, largest).astype(dequantization.dtype)
 
 
 def _of_clamp(is_relu: bool, node: Node) -> Iterator[Match]:
@@ -144,8 +162,11 @@ def past_relu(dequantization: Dequantization, data: jax.Array) -> jax.Array:
 
 @_moves(_CLAMPS, guards.per_tensor, guards.bounds_survive, find=functools.partial(_of_clamp, False))
 def past_clamp(dequantization: Dequantization, bounds: Bounds) -> jax.Array:
-    limits = np.array(guards.quantized_bounds(dequantization, bounds), dequantization.scale.dtype)
+    limits, is_exact = guards.quantized_bounds(dequantization, bounds)
     values, integers = dequantization.integers(), np.iinfo(dequantization.integer_dtype)
+    if not is_exact:
+        wider = jnp.clip(values.astype(limits.dtype), limits[0] - 1, limits[1] + 1)
+        return jnp.clip(dequantization.applied_to(wider), *np.array(bounds, dequantization.dtype))
     whole = limits.clip(integers.min, integers.max).astype(values.dtype)
     if np.array_equal(whole, [max(limits[0], integers.min), min(limits[1], integers.max)]):
         limits = whole
@@ -222,7 +243,7 @@ def past_pad(dequantization: Dequantization, node: Node) -> jax.Array:
 
     # The new elements get zero point 0 and scale 1, so that the integer fill stands for itself.
     moved = dequantization._replace(
-        scale=padded(dequantization.scale, 1, fill != 0),
+        scale=padded(dequantization.scale, 1, guards.needs_own_scale(dequantization, fill)),
         zero_point=padded(dequantization.zero_point, 0, dequantization.has_zero_point),
     )
     return moved.applied_to(node.rebind(values, np.asarray(fill, values.dtype)))

@@ -18,6 +18,7 @@ from fusion_rules.rules.recognition import Bounds
 from fusion_rules.rules.resize_facts import aligns_corners, has_known_lengths, has_pads, interpolate_v1_axes
 from fusion_rules.shapes import is_at_most, long_axes
 
+_MAX_CONSTANT = 2.0**63
 _FEW_ELEMENTS = 2**15
 _MAX_LOOKAHEAD = 64
 _FASTER_ON_BYTES = frozenset(
@@ -44,8 +45,8 @@ def _varying_axes(constants: Sequence[np.ndarray]) -> list[int]:
 def constant_parameters(constants: list[Any]) -> str | None:
     if any(each is None for each in constants):
         return "a scale, zero point or range is traced, and not a constant"
-    if not all(each.size and np.all(np.isfinite(each)) for each in constants):
-        return "a scale or zero point is empty, infinite or NaN"
+    if not all(each.size and np.all(abs(each.astype(float)) < _MAX_CONSTANT) for each in constants):
+        return "a scale or zero point is empty, NaN, or so large that values could overflow"
     return None
 
 
@@ -183,27 +184,27 @@ def exact_in_float(dequantization: Dequantization) -> str | None:
     return None
 
 
-def quantized_bounds(dequantization: Dequantization, bounds: Bounds) -> list[Any] | None:
-    """Ascending bounds for the integers, if they dequantize to just within `bounds`."""
+def quantized_bounds(dequantization: Dequantization, bounds: Bounds) -> tuple[np.ndarray, bool]:
+    """Ascending bounds for the integers, and whether they dequantize to `bounds` to the bit."""
     scale, zero_point = (each.reshape(())[()] for each in dequantization.constants)
-    if scale == 0:
-        return None
-    limits = []
-    for bound, inward in ((bounds.low, 1), (bounds.high, -1)):
-        with np.errstate(over="ignore"):
-            limit = scale.dtype.type(bound / float(scale) + float(zero_point))
-            for _ in range(4):
-                if math.isfinite(bound) and inward * (float((limit - zero_point) * scale) - bound) < 0:
-                    limit = np.nextafter(limit, scale.dtype.type(inward * np.sign(scale) * np.inf))
-            if not math.isclose((limit - zero_point) * scale, bound, rel_tol=1e-4):
-                return None
-        limits.append(limit)
-    return sorted(limits)
+    wanted = np.array(bounds, dequantization.dtype)
+
+    def give_bounds(limits: np.ndarray) -> np.ndarray:
+        real = ((limits - zero_point) * scale).astype(wanted.dtype)
+        return (real == wanted) & (np.signbit(real) == np.signbit(wanted))
+
+    with np.errstate(all="ignore"):
+        limits = (np.array(bounds) / float(scale) + float(zero_point)).astype(scale.dtype)
+        limits = np.where(give_bounds(np.rint(limits)), np.rint(limits), limits)
+        return np.sort(limits), bool(np.all(give_bounds(limits) | np.isinf(limits)))
 
 
 @guard
 def bounds_survive(dequantization: Dequantization, bounds: Bounds) -> str | None:
-    if quantized_bounds(dequantization, bounds) is None:
+    scale, zero_point = (each.reshape(()) for each in dequantization.constants)
+    with np.errstate(all="ignore"):
+        real = np.sort((quantized_bounds(dequantization, bounds)[0] - zero_point) * scale)
+    if not np.allclose(real, bounds, rtol=1e-4, atol=0):
         return f"the bounds {tuple(bounds)} would be lost in rounding beside this scale and zero point"
     return None
 
@@ -250,15 +251,21 @@ def padded_axes(pad: Node) -> list[int]:
 @guard
 def whole_fill(dequantization: Dequantization, node: Node) -> str | None:
     fill, limits = views.uniform_value(node.inputs[1]), np.iinfo(dequantization.integer_dtype)
-    if padded_axes(node) and (fill is None or not (limits.min <= fill <= limits.max and fill == int(fill))):
+    fits = fill is not None and limits.min <= fill <= limits.max and fill == int(fill)
+    if padded_axes(node) and not (fits and (fill < 0 or not np.signbit(fill))):
         return f"the pad value {'is traced' if fill is None else fill}, which {limits.dtype} cannot hold"
     return None
+
+
+def needs_own_scale(dequantization: Dequantization, fill: Any) -> bool:
+    """For the padding. Zero stays +0 under any scale that is not negative."""
+    return fill != 0 or bool(np.signbit(dequantization.scale).any())
 
 
 @guard
 def one_padded_axis(dequantization: Dequantization, node: Node) -> str | None:
     axes, fill = padded_axes(node), views.uniform_value(node.inputs[1])
-    changing = [dequantization.scale] if fill != 0 else []
+    changing = [dequantization.scale] if needs_own_scale(dequantization, fill) else []
     if dequantization.has_zero_point:
         changing.append(dequantization.zero_point)
     if not axes or not changing:

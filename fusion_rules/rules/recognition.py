@@ -1,10 +1,10 @@
 """Recognises ops by what they compute, whether they were written with jaxops or in ordinary JAX."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from fusion_rules import views
@@ -18,6 +18,7 @@ _AFFINE = {
     **{name: name for name in ("add", "sub", "mul", "div")},
     **{"jaxops.add": "add", "jaxops.subtract": "sub", "jaxops.multiply": "mul", "jaxops.divide": "div"},
 }
+_OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 AFFINE_NAMES = frozenset(_AFFINE)
 
 
@@ -57,8 +58,8 @@ class Affine(NamedTuple):
         with np.errstate(divide="ignore"):
             return 1 / constant.astype(np.float64) if self.kind == "div" else -constant
 
-    def __call__(self, data: Any, operand: Any) -> jax.Array:
-        return getattr(jax.lax, self.kind)(data, operand)
+    def __call__(self, data: Any, operand: Any) -> Any:
+        return _OPERATORS[self.kind](data, operand)
 
 
 def as_affine(node: Node, data: Value) -> Affine | None:

@@ -26,6 +26,13 @@ def has_known_lengths(resize: Node) -> bool:
     return all(isinstance(length, int) and length > 0 for length in lengths)
 
 
+def has_sums(resize: Node) -> bool:
+    """Whether it interpolates, as opposed to picking inputs or leaving them all in place."""
+    if resize.params["resampling"].accumulator is None:
+        return False
+    return not has_known_lengths(resize) or not all(each.table().is_identity for each in _samplings(resize))
+
+
 def keeps_offsets(resize: Node) -> bool:
     """Whether each output's weights are known to sum to one, to within float32's rounding."""
     return resize.params["resampling"].keeps_offsets(rtol=3e-7)

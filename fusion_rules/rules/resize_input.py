@@ -2,9 +2,11 @@
 
 A resize is linear, so `resize(x * s) == resize(x) * s` if `s` is the same along each resized axis.
 A shift moves likewise if each output's weights sum to one. What has moved then fuses as a post-op.
+But moving a shift leaves the sums' rounding error behind it. Where that shows, the resize shifts on load.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,13 +19,17 @@ from fusion_rules.patterns import Match, op, pattern
 from fusion_rules.rules.dequantization import Dequantization, affine_before, as_dequantization
 from fusion_rules.rules.move_guards import constant_parameters, same_along_resized_axes
 from fusion_rules.rules.recognition import Affine
-from fusion_rules.rules.resize_facts import keeps_offsets
+from fusion_rules.rules.resize_facts import has_sums, keeps_offsets
 from fusion_rules.shapes import shape_with
 from fusion_rules.sources import label_of, mention
-from fusion_rules.views import before_retyping, is_reshape, moved_axes
+from fusion_rules.views import before_retyping, is_reshape, is_retyping, moved_axes
 from jaxops.casting import is_float, is_integer, saturating_cast
 
 _MAX_AFFINE_STEPS = 8
+_MAX_SCALE = 2**32
+# Relative to a shift. If no integer is this near it, shifted data is thousands of times the sums' error.
+_MIN_GAP = 2**-12
+_ROUNDING = 2**-22  # of the constants that a shift is made of
 
 
 def _holds_every_value(source: np.dtype, target: np.dtype) -> bool:
@@ -64,17 +70,42 @@ def fuse_cast(x: jax.Array, resize: Node) -> jax.Array:
     return resize.rebind(x)
 
 
-def _is_widened(value: Value) -> bool:
-    """Whether `value` is narrow data, cast and then at most scaled and shifted."""
-    for _ in range(_MAX_AFFINE_STEPS):
+def _widening(value: Value) -> tuple[Value, list[Affine]] | None:
+    """The narrow data and the steps, if `value` is such data, cast and then at most scaled and shifted."""
+    steps: list[Affine] = []
+    while len(steps) < _MAX_AFFINE_STEPS:
         node = value.producer
         if node and node.name == "convert_element_type":
-            source = node.inputs[0].dtype
-            return not is_float(source) and _holds_every_value(source, value.dtype)
+            source = node.inputs[0]
+            is_narrow = not is_float(source.dtype) and _holds_every_value(source.dtype, value.dtype)
+            return (source, steps) if is_narrow else None
         if not (found := affine_before(value)):
             break
-        value = found[0]
-    return False
+        value, steps = found[0], [found[1], *steps]
+    return None
+
+
+def _zero_point_of(steps: list[Affine]) -> np.ndarray | None:
+    """The number that these steps take to zero, if they are constant."""
+    level = np.zeros(())
+    for step in reversed(steps):
+        if step.constant is None:
+            return None
+        with np.errstate(all="ignore"):
+            level = level / step.constant if step.scales else level + step.constant
+    return level
+
+
+def _shift_on_load(zero_point: np.ndarray | None, source: Value, resize: Node) -> np.ndarray | None:
+    """`zero_point`, if data can be so near it that an error relative to the unshifted sums would show."""
+    if zero_point is None or not np.any(zero_point) or not has_sums(resize):
+        return None
+    low, high = (0, 1) if source.dtype == bool else (np.iinfo(source.dtype).min, np.iinfo(source.dtype).max)
+    nearest = np.rint(zero_point).clip(low, high)
+    gaps, sizes = abs(zero_point - nearest), abs(zero_point)
+    if not np.any(gaps < _MIN_GAP * sizes):
+        return None
+    return np.where(gaps < _ROUNDING * sizes, nearest, zero_point)
 
 
 def _follows_resize(value: Value) -> bool:
@@ -90,23 +121,35 @@ def can_read_through(value: Value) -> bool:
     """Whether the op that computes `value` is of a kind that these rules take into a resize."""
     found = affine_before(value)
     is_dequantized = value.producer is not None and value.producer.name == "jaxops.dequantize"
-    return is_dequantized or _is_widened(value) or bool(found and found[1].scales)
+    return is_dequantized or bool(_widening(value) or (found and found[1].scales))
 
 
 @pattern("resize")
 def resize_of_affine(resize: Node) -> Iterator[Match]:
     value = before_retyping(resize.inputs[0])
-    if value.producer and (found := affine_before(value)):
-        x, affine = found
-        # Shifting floats later could lose the digits that the shift was meant to expose.
-        if _is_widened(x) or (affine.scales and value.only_user and not _follows_resize(x)):
-            captures = {"x": x, "affine": affine, "resize": resize, "step": value.producer}
-            captures |= {
-                "constants": [affine.constant],
-                "operand": affine.operand.constant,
-                "shifts": not affine.scales,
-            }
-            yield Match([value.producer, resize], captures)
+    if not (value.producer and (found := affine_before(value))):
+        return
+    (x, affine), widening = found, _widening(value)
+    # Shifting floats later could lose the digits that the shift was meant to expose.
+    if not widening and not (affine.scales and value.only_user and not _follows_resize(x)):
+        return
+    steps, constants, zero_point = [affine], [affine.constant], None
+    if widening and not affine.scales:
+        constants.append(level := _zero_point_of(widening[1]))
+        if (zero_point := _shift_on_load(level, widening[0], resize)) is not None:
+            x, steps = widening[0], [each for each in widening[1] if each.scales]
+    captures = {
+        "x": x,
+        "resize": resize,
+        "step": value.producer,
+        "zero_point": zero_point,
+        "moved": [(each, each.operand.constant) for each in steps],
+        "constants": [*constants, *(each.constant for each in steps)],
+        "scales": [each.constant for each in steps if each.scales],
+        "shifts": not affine.scales,
+        "is_narrow": widening is not None,
+    }
+    yield Match([value.producer, resize], captures)
 
 
 @guard
@@ -116,44 +159,106 @@ def weights_sum_to_one(shifts: bool, resize: Node) -> str | None:
     return None
 
 
+@guard
+def one_zero_point(zero_point: np.ndarray | None) -> str | None:
+    if zero_point is not None and np.any(zero_point != zero_point.flat[0]):
+        return "the data can equal its shift, which varies, so zeros would come out as rounding errors"
+    return None
+
+
+@guard
+def modest_scale(scales: list[np.ndarray], resize: Node) -> str | None:
+    totals = (each.astype(float) * resize.params["resampling"].gain for each in scales)
+    if all(np.all((each > 1 / _MAX_SCALE) & (each < _MAX_SCALE)) for each in totals):
+        return None
+    return "a scale is not positive or is extreme, so zeros would change sign or sums could leave their range"
+
+
+@guard
+def only_resized(step: Node) -> str | None:
+    """Scaling after a sum rounds otherwise than scaling before it, and readers must agree."""
+    values = [step.output]
+    for value in values:
+        values += [user.output for user in value.users if is_retyping(user)]
+        if value.is_output or any(user.name != "resize" and not is_retyping(user) for user in value.users):
+            return f"the result of {mention(step)} is also read by an op that would round it otherwise"
+    return None
+
+
 _moves_after_resize = functools.partial(
     rule,
     "fuse-input",
-    requires=[rounds_once, constant_parameters, same_along_resized_axes, weights_sum_to_one],
-    describe=lambda step: f"{mention(step)} moved after the resize",
+    requires=[
+        rounds_once,
+        constant_parameters,
+        same_along_resized_axes,
+        weights_sum_to_one,
+        one_zero_point,
+        modest_scale,
+        only_resized,
+    ],
+    describe=lambda step, zero_point: (
+        f"{mention(step)} moved after the resize"
+        if zero_point is None
+        else f"the resize subtracts {zero_point.flat[0]:g} on load, for {mention(step)}"
+    ),
     stage=Stage.QUANTIZE,
     keeps_derivatives=True,
     duplicates=True,
 )
 
 
-def _resized_as(dtype: np.dtype, x: jax.Array, resize: Node) -> jax.Array:
-    return resize.rebind(x, resampling=replace(resize.params["resampling"], dtype=dtype))
-
-
-def _sum_dtype(resize: Node) -> np.dtype:
+def _sums(x: jax.Array, resize: Node, zero_point: np.ndarray | None, gain: float = 1) -> jax.Array:
     """Unscaled values could overflow a 16-bit float, or lose digits in it that a shift then exposes."""
-    return np.dtype(np.float64 if np.float64 in (resize.inputs[0].dtype, resize.output.dtype) else np.float32)
+    dtype = np.dtype(
+        np.float64 if np.float64 in (resize.inputs[0].dtype, resize.output.dtype) else np.float32
+    )
+    resampling, shift = resize.params["resampling"], 0 if zero_point is None else float(zero_point.flat[0])
+    resampling = replace(resampling, dtype=dtype, zero_point=shift, gain=resampling.gain * gain)
+    return resize.rebind(x, resampling=resampling)
 
 
 @_moves_after_resize(resize_of_affine)
-def move_affine(x: jax.Array, affine: Affine, operand: np.ndarray, resize: Node) -> jax.Array:
-    dtype = _sum_dtype(resize)
-    operand = operand.astype(dtype).reshape(operand.shape if operand.size > 1 else ())
-    return saturating_cast(affine(_resized_as(dtype, x, resize), operand), resize.output.dtype)
+def move_affine(
+    x: jax.Array,
+    moved: list[tuple[Affine, np.ndarray]],
+    zero_point: np.ndarray | None,
+    scales: list[np.ndarray],
+    is_narrow: bool,
+    resize: Node,
+) -> jax.Array:
+    # Floats may lie at an end of their range, so the scale's power of two stays in front, where it is exact.
+    gain = 1 if is_narrow or not has_sums(resize) else 2.0 ** math.floor(math.log2(scales[0].min()))
+    result = _sums(x, resize, zero_point, gain)
+    for affine, constant in moved:
+        operand = constant.astype(result.dtype) * (gain if affine.kind == "div" else 1 / gain)
+        result = affine(result, operand.reshape(operand.shape if operand.size > 1 else ()))
+    return saturating_cast(result, resize.output.dtype)
 
 
 @pattern("resize")
 def resize_of_dequantize(resize: Node) -> Iterator[Match]:
     step = resize.inputs[0].producer
-    if step and step.name == "jaxops.dequantize" and (found := as_dequantization(step.output)):
-        captures = {"dequantization": found, "resize": resize, "step": step}
-        yield Match([step, resize], captures | {"constants": found.constants, "shifts": found.has_zero_point})
+    if not (step and step.name == "jaxops.dequantize" and (found := as_dequantization(step.output))):
+        return
+    zero_point = _shift_on_load(found.zero_point, found.source, resize)
+    captures = {
+        "dequantization": found,
+        "resize": resize,
+        "step": step,
+        "zero_point": zero_point,
+        "constants": found.constants,
+        "scales": [found.scale],
+        "shifts": found.has_zero_point,
+    }
+    yield Match([step, resize], captures)
 
 
 @_moves_after_resize(resize_of_dequantize)
-def move_dequantize(dequantization: Dequantization, resize: Node) -> jax.Array:
-    resized = _resized_as(_sum_dtype(resize), dequantization.source, resize)
+def move_dequantize(dequantization: Dequantization, zero_point: np.ndarray | None, resize: Node) -> jax.Array:
+    resized = _sums(dequantization.source, resize, zero_point)
+    if zero_point is not None:
+        dequantization = dequantization._replace(zero_point=np.zeros_like(dequantization.zero_point))
     return saturating_cast(dequantization.applied_to(resized, resized.dtype), resize.output.dtype)
 
 

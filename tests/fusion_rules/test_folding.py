@@ -90,7 +90,6 @@ def test_gradients_reach_weights_and_statistics_that_are_arguments():
     statistics = (floats(4), positive(4), floats(4, seed=1).at[0].set(0), floats(4, seed=2))
     report = check(lambda x, w, s: batch_norm(conv(x, w), -1, s), X, W, statistics)
     assert (report.ops_before, report.ops_after) == (4, 1)
-    assert "fold-batch-norm" in applied(report)
 
 
 def test_weights_that_only_the_enclosing_jit_closes_over_are_folded_once():
@@ -102,9 +101,9 @@ def test_weights_that_only_the_enclosing_jit_closes_over_are_folded_once():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_narrow_weights(dtype):
+def test_narrow_weights_are_not_rounded_again(dtype):
     report = check(lambda x: batch_norm(conv(x, W.astype(dtype))), X.astype(dtype), tolerance=3e-2)
-    assert "fold-batch-norm" in applied(report)
+    assert refused(report) == [("fold-batch-norm", "inexact-anyway")]
 
 
 def test_an_activation_before_batch_norm_is_kept():
@@ -202,7 +201,11 @@ def test_a_flax_linen_model():
         lambda each: positive(*each.shape) / 2, jax.eval_shape(Net().init, jax.random.key(0), X)
     )
     closed, passed = check(lambda x: Net().apply(variables, x), X), check(Net().apply, variables, X)
-    assert applied(closed).count("fold-batch-norm") == applied(passed).count("fold-batch-norm") == 3
+    assert (
+        applied(closed).count("fold-batch-norm")
+        == refused(passed).count(("fold-batch-norm", "known-weights"))
+        == 3
+    )
     assert (closed.ops_before, closed.ops_after) == (passed.ops_before, passed.ops_after)
     assert all(__file__ in each.source for each in closed.decisions)
 
@@ -241,7 +244,7 @@ def test_an_equinox_model():
     def loss(model, x):
         return (jax.vmap(model)(x) ** 2).sum()
 
-    assert "fold-batch-norm" in applied(explain(loss, model, X))
+    assert "fold-batch-norm" in applied(explain(lambda x: loss(model, x), X))
     assert_close(eqx.filter_jit(optimize(loss))(model, X), loss(model, X))
     assert_close(eqx.filter_grad(optimize(loss))(model, X), eqx.filter_grad(loss)(model, X))
     assert_close(jax.vmap(optimize(model))(X), jax.vmap(model)(X))

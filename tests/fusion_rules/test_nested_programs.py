@@ -20,7 +20,8 @@ from tests.fusion_rules.programs import BODIES, SCALE, W, X, block
 
 @pytest.mark.parametrize("name", BODIES)
 def test_the_pass_enters(name):
-    assert "fold-batch-norm" in applied(check(BODIES[name], X))
+    # Both conds read the same weights, which folding would copy.
+    assert ("fold-batch-norm" in applied(check(BODIES[name], X))) == (name != "cond")
     assert equations(BODIES[name], X, name="fused_resize")
     assert not [eqn for eqn in equations(BODIES[name], X, name="mul") if eqn.outvars[0].aval.shape == W.shape]
     assert_close(optimize(BODIES[name])(X), BODIES[name](X))

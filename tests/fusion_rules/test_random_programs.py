@@ -1,6 +1,7 @@
-"""Seeded random programs must agree with their unoptimized selves.
+"""Seeded random programs of every shape must agree with their unoptimized selves, gradients included.
 
 Ops that jump, such as quantize, can land one step away after a reassociation, so a few elements may differ.
+`test_random_values` is the strict test of single elements.
 """
 
 import os
