@@ -58,7 +58,7 @@ def main():
         expected = model.eval()(*inputs).numpy()
 
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
-    ported = functools.partial(head, weights)  # Bound weights are folded and packed once.
+    ported = functools.partial(head, weights)  # Bound weights are packed once.
     arrays = [tensor.numpy() for tensor in inputs]
     with jax.default_matmul_precision("highest"):  # A GPU would otherwise multiply in tf32.
         logits = jax.jit(optimize(ported))(*arrays)
