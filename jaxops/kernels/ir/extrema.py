@@ -5,7 +5,7 @@ x86's own instructions return one fixed operand in both cases, so floats take bo
 
 import math
 
-from jaxops.kernels.ir.values import Value, maximum, minimum, unsigned
+from jaxops.kernels.ir.values import Value, maximum, minimum, select, unsigned
 
 
 def larger(a: Value, b: Value) -> Value:
@@ -13,7 +13,7 @@ def larger(a: Value, b: Value) -> Value:
     if a.dtype.kind != "f" or _is_nonzero_number(b):
         return maximum(a, b)
     if b.known == 0 and math.copysign(1, b.known) > 0:
-        return abs(maximum(a, b))
+        return select(a <= b, b, a)
     first, second = _bits(maximum(a, b)), _bits(maximum(b, a))
     # They differ for a NaN, which the `or` keeps, and for opposite zeros, where this is -0 - -0.
     return (first | second).view(a.dtype) - (first ^ second).view(a.dtype)
