@@ -11,18 +11,18 @@ from jax import lax
 from benchmarks import models, workloads
 from benchmarks.timing import THREADS, Table, jitted, race, summary
 from fusion_rules import optimize
-from fusion_rules.equations import nested_equations
-from jaxops.kernels.cpu import runtime
-from jaxops.kernels.cpu.schedule import Schedule
-from jaxops.kernels.cpu.targets import host_target
-from jaxops.kernels.ir.values import F32, multiply_add
+from fusion_rules.graph.equations import nested_equations
+from jaxops.codegen.targets import host_target
+from jaxops.codegen.values import F32, multiply_add
 from jaxops.layers.primitive import apply_layer
+from jaxops.runtime.cpu import calls
+from jaxops.runtime.cpu.schedule import Schedule
 
 
 def peak_rate():
     """Multiply-adds per millisecond, from a kernel that does nothing else."""
     target, tasks, trips, chains = host_target(), 64 * THREADS, 20_000, 12
-    writer, lanes = runtime.KernelWriter(target, Schedule(tasks, THREADS, 0, 0)), target.lanes(F32)
+    writer, lanes = calls.KernelWriter(target, Schedule(tasks, THREADS, 0, 0)), target.lanes(F32)
     code, x = writer.code, writer.input(0, F32)
     for task in code.range(writer.first_task, writer.stop_task):
         sums = [code.variable((x + chain).load(lanes)) for chain in range(chains)]
@@ -31,7 +31,7 @@ def peak_rate():
                 total.value = multiply_add(total.value, x.load(lanes), total.value)
         (writer.result(F32) + task * lanes).store(sum((total.value for total in sums[1:]), sums[0].value))
     call = functools.partial(
-        runtime.call, [].append, writer.finish(), jax.ShapeDtypeStruct((tasks, lanes), F32)
+        calls.call, [].append, writer.finish(), jax.ShapeDtypeStruct((tasks, lanes), F32)
     )
     return tasks * trips * chains * lanes / race({"peak": jitted(call, np.zeros(64, F32))})["peak"]
 

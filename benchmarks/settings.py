@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from benchmarks import workloads
-from jaxops.kernels.cpu.targets import host_targets
+from jaxops.codegen.targets import host_targets
 
 # ONNX Runtime has no such switch.
 AVX2 = {

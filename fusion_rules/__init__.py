@@ -1,14 +1,14 @@
 """A pass that fuses, folds and quantizes the ops of any JAX function, and says what it did."""
 
 import jaxops  # noqa: F401 (it checks that nothing hides layouts)
-from fusion_rules.definitions import Guard, Rule, RuleSet, Stage, guard, rule
-from fusion_rules.explanation import explain
-from fusion_rules.graph import Node, Value
+from fusion_rules.graph.graph import Node, Value
 from fusion_rules.int8.transform import to_int8
-from fusion_rules.patterns import Match, Pattern, op, pattern
-from fusion_rules.report import Decision, LayerPrecision, Report
+from fusion_rules.optimizing.explanation import explain
+from fusion_rules.optimizing.transform import optimize
+from fusion_rules.report.report import Decision, LayerPrecision, Report
+from fusion_rules.rewriting.patterns import Match, Pattern, op, pattern
+from fusion_rules.rewriting.rules import Guard, Rule, RuleSet, Stage, guard, rule
 from fusion_rules.rules import DEFAULT_RULES
-from fusion_rules.transform import optimize
 
 __all__ = [
     "DEFAULT_RULES",

@@ -4,9 +4,9 @@ from jaxops import shadowing  # noqa: F401 (before anything imports layouts)
 
 # isort: split
 from jaxops import conventions
-from jaxops.backends import backend
 from jaxops.blocked.lowering import register as _register_kernels
 from jaxops.conventions import convert_interpolate_v1, interpolate, interpolate_v1
+from jaxops.core.backends import backend
 from jaxops.elementwise.activations import activation, is_relu, is_relu6
 from jaxops.elementwise.arithmetic import (
     add,
@@ -31,7 +31,7 @@ from jaxops.elementwise.predicates import (
     logical_or,
     not_equal,
 )
-from jaxops.quantization.conversions import dequantize, fake_quantize, quantize
+from jaxops.elementwise.quantizing import dequantize, fake_quantize, quantize
 from jaxops.quantization.params import QParams
 from jaxops.quantization.tensor import QTensor
 from jaxops.resizing.resize import resize

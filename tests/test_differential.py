@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxops.kernels.cpu.targets import host_targets
+from jaxops.codegen.targets import host_targets
 from tests.differential.families import FAMILIES, run_case
 
 

@@ -13,7 +13,7 @@ import pytest
 import jaxops
 import layouts
 from fusion_rules import optimize
-from jaxops.kernels.cpu.targets import host_targets
+from jaxops.codegen.targets import host_targets
 from tests.fusion_rules.checks import assert_close, conv, floats
 from tests.jaxops.resizing import oracle
 from tests.scripts import run_script

@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass, field
 
-from fusion_rules.definitions import Stage
-from fusion_rules.engine import Record, Refusal
-from fusion_rules.graph import Graph
+from fusion_rules.graph.graph import Graph
+from fusion_rules.graph.sources import mention, source_of
 from fusion_rules.int8 import ranges
 from fusion_rules.int8.layers import WeightedLayer, why_not_weighted
-from fusion_rules.int8.lost_nans import restore_nans
+from fusion_rules.int8.nans.restoring import restore_nans
 from fusion_rules.int8.placement import Conversions, Placement
 from fusion_rules.int8.simplification import Simplifier
 from fusion_rules.int8.stored import Calibration, describe
-from fusion_rules.report import LayerPrecision
+from fusion_rules.report.report import LayerPrecision
+from fusion_rules.rewriting.engine import Record, Refusal
+from fusion_rules.rewriting.rules import Stage
 from fusion_rules.rules.choose_layout import has_cpu_kernels
-from fusion_rules.rules.integer_layers import past_product, past_symbolic_product
-from fusion_rules.sources import mention, source_of
+from fusion_rules.rules.quantized.integer_layers import past_product, past_symbolic_product
+from jaxops.elementwise.quantizing import dequantize, quantize
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
-from jaxops.quantization.conversions import dequantize, quantize
 from jaxops.quantization.params import QParams
 from jaxops.quantization.tensor import QTensor
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fusion_rules.graph import Graph, Node, Value
-from fusion_rules.regions.anchors import as_anchor
-from fusion_rules.regions.finding import LAYER_DTYPES
+from fusion_rules.fusing.finding import LAYER_DTYPES
+from fusion_rules.fusing.layers import as_anchor
+from fusion_rules.graph.graph import Graph, Node, Value
 from fusion_rules.rules.choose_layout import fills_vectors
-from fusion_rules.rules.integer_layers import along, has_int8_kernel, output_axes, sums_fit
+from fusion_rules.rules.quantized.integer_layers import along, has_int8_kernel, output_axes, sums_fit
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from layouts import jax_compat
 

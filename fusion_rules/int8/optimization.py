@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from fusion_rules import tracing
-from fusion_rules.engine import Engine, Record
 from fusion_rules.int8.engine import Int8Engine
 from fusion_rules.int8.export_guard import not_for_export
 from fusion_rules.int8.layers import WeightedLayer
 from fusion_rules.int8.simplification import Simplifier
 from fusion_rules.int8.stored import Calibration
-from fusion_rules.report import LayerPrecision
-from fusion_rules.transform import Optimization
+from fusion_rules.optimizing import tracing
+from fusion_rules.optimizing.transform import Optimization
+from fusion_rules.report.report import LayerPrecision
+from fusion_rules.rewriting.engine import Engine, Record
 from layouts.arrays import as_array, is_foreign_array
 
 

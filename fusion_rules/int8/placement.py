@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fusion_rules import views
-from fusion_rules.connected import components
-from fusion_rules.graph import Graph, Node, Value
+from fusion_rules.fusing.connected import components
+from fusion_rules.graph import views
+from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.reading import splice, trace_replacement
 from fusion_rules.int8.layers import WeightedLayer
-from fusion_rules.reading import splice, trace_replacement
 
 # These give the same integers whether their input is quantized or their result.
 SELECTIONS = frozenset(

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import jax
 
-from fusion_rules.definitions import Stage, guard, rule
-from fusion_rules.engine import Engine
-from fusion_rules.graph import Graph, Node
+from fusion_rules.graph.graph import Graph, Node
 from fusion_rules.int8.layers import WeightedLayer, weighted_layers
-from fusion_rules.patterns import Match, pattern
+from fusion_rules.rewriting.engine import Engine
+from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.rules import Stage, guard, rule
 from fusion_rules.rules.folding import Link, fold_batch_norm
 from layouts import jax_compat
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusion_rules.graph.sources import mention
 from fusion_rules.int8.layers import WeightedLayer
-from fusion_rules.sources import mention
 from layouts.arrays import as_array
 
 VERSION = 1

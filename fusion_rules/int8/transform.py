@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fusion_rules import tracing
-from fusion_rules.int8.calibration import calibrate
+from fusion_rules.int8.calibrating.calibration import calibrate
 from fusion_rules.int8.optimization import Int8Optimization
 from fusion_rules.int8.stored import Calibration
+from fusion_rules.optimizing import tracing
+from fusion_rules.optimizing.transform import Optimization, as_function, optimization_of
 from fusion_rules.rules import DEFAULT_RULES
-from fusion_rules.transform import Optimization, as_function, optimization_of
 
 DEFAULT_MAX_ERROR = 0.15
 

@@ -1,19 +1,8 @@
 """The built-in rules, one file per family."""
 
-from fusion_rules.definitions import RuleSet
-from fusion_rules.rules import (
-    choose_layout,
-    folding,
-    fusion,
-    image_resize,
-    integer_layers,
-    keep_nan,
-    move_dequantize,
-    padding,
-    reorders,
-    requantization,
-    resize_input,
-)
+from fusion_rules.rewriting.rules import RuleSet
+from fusion_rules.rules import choose_layout, folding, fusion, image_resize, padding, reorders, resize_input
+from fusion_rules.rules.quantized import integer_layers, keep_nan, move_dequantize, requantization
 
 DEFAULT_RULES = RuleSet(
     rule

@@ -11,23 +11,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from fusion_rules.definitions import Guard, Rule, Stage, guard
-from fusion_rules.graph import Graph, Node
-from fusion_rules.patterns import Match, Pattern, pattern
-from fusion_rules.regions.anchors import ANCHOR_NAMES, INTEGER_NAMES, Anchor, as_anchor
-from fusion_rules.regions.finding import LAYER_DTYPES
-from fusion_rules.regions.planning import Regions
-from fusion_rules.regions.units import LayerUnit, View
-from fusion_rules.rules.exactness import as_filters, precision_allows, sums_can_be_exact
-from fusion_rules.sources import label_of, mention
-from fusion_rules.storage import storage_of
-from jaxops.backends import current_backend
-from jaxops.kernels import platforms
-from jaxops.kernels.cpu.layers.contrast import SAFE_RANGE
-from jaxops.kernels.cpu.layers.plan import best_winograd
-from jaxops.kernels.cpu.targets import host_target
-from jaxops.kernels.sharding import UNKNOWN_SPLIT
+from fusion_rules.analysis.exactness import as_filters, precision_allows, sums_can_be_exact
+from fusion_rules.fusing.finding import LAYER_DTYPES
+from fusion_rules.fusing.layers import ANCHOR_NAMES, INTEGER_NAMES, Anchor, as_anchor
+from fusion_rules.fusing.planning import Regions
+from fusion_rules.fusing.units import LayerUnit, View
+from fusion_rules.graph.graph import Graph, Node
+from fusion_rules.graph.sources import label_of, mention
+from fusion_rules.graph.storage import storage_of
+from fusion_rules.rewriting.patterns import Match, Pattern, pattern
+from fusion_rules.rewriting.rules import Guard, Rule, Stage, guard
+from jaxops.codegen.targets import host_target
+from jaxops.core.backends import current_backend
+from jaxops.layers.kernels.contrast import SAFE_RANGE
+from jaxops.layers.kernels.plan import best_winograd
 from jaxops.layers.layer import Slide
+from jaxops.runtime import platforms
+from jaxops.runtime.sharding import UNKNOWN_SPLIT
 from layouts import Layout
 from layouts.jax_compat import ShapedArray
 

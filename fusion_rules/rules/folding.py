@@ -15,16 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusion_rules import views
-from fusion_rules.definitions import Stage, guard, rule
-from fusion_rules.graph import Node, Value
-from fusion_rules.patterns import Match, pattern
-from fusion_rules.rules.exactness import as_filters, precision_allows, sums_can_be_exact
-from fusion_rules.rules.recognition import Affine, as_affine
-from fusion_rules.shapes import is_at_most, long_axes, placed
-from fusion_rules.sources import label_of, mention
-from fusion_rules.storage import storage_of
-from jaxops.casting import is_float
+from fusion_rules.analysis.exactness import as_filters, precision_allows, sums_can_be_exact
+from fusion_rules.analysis.recognition import Affine, as_affine
+from fusion_rules.graph import views
+from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.shapes import is_at_most, long_axes, placed
+from fusion_rules.graph.sources import label_of, mention
+from fusion_rules.graph.storage import storage_of
+from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.rules import Stage, guard, rule
+from jaxops.core.casting import is_float
 
 _MAX_CHAIN = 24
 _MAX_BRANCHES = 4

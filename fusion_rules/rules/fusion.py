@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Iterator
 
-from fusion_rules.anchors import kernel_for
-from fusion_rules.definitions import Rule, Stage, guard
-from fusion_rules.graph import Group, Node
-from fusion_rules.patterns import Match, Pattern
-from fusion_rules.rules import recognition
-from fusion_rules.rules.steps import FusionStep, steps_at
-from fusion_rules.sources import mention
+from fusion_rules.analysis import recognition
+from fusion_rules.fusing.kernels import kernel_for
+from fusion_rules.fusing.steps import FusionStep, steps_at
+from fusion_rules.graph.graph import Group, Node
+from fusion_rules.graph.sources import mention
+from fusion_rules.rewriting.patterns import Match, Pattern
+from fusion_rules.rewriting.rules import Rule, Stage, guard
+from jaxops.codegen.post_op_emitter import MAX_STEPS
 from jaxops.elementwise.op import Traced
-from jaxops.kernels.ir.post_op_emitter import MAX_STEPS
-from jaxops.kernels.platforms import MAX_INPUTS
+from jaxops.runtime.platforms import MAX_INPUTS
 
 FSV32_NETWORK = "fs_b_yx_fsv32_network"
 

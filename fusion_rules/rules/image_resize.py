@@ -15,17 +15,17 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from fusion_rules.definitions import guard, rule
-from fusion_rules.equations import nested_equations
-from fusion_rules.fingerprint import fingerprint
-from fusion_rules.graph import Node, Value
-from fusion_rules.patterns import Match, pattern
+from fusion_rules.graph.equations import nested_equations
+from fusion_rules.graph.fingerprint import fingerprint
+from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.shapes import is_at_most
+from fusion_rules.graph.sources import mention
+from fusion_rules.graph.views import is_reshape
+from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.rules import guard, rule
 from fusion_rules.rules.resize_input import can_read_through
-from fusion_rules.shapes import is_at_most
-from fusion_rules.sources import mention
-from fusion_rules.views import is_reshape
-from jaxops.casting import is_float
 from jaxops.conventions import jax_resize
+from jaxops.core.casting import is_float
 from jaxops.resizing.limits import MAX_LENGTH
 
 _MAX_VMAPS = 3

@@ -2,12 +2,12 @@
 
 import jax
 
-from fusion_rules import views
-from fusion_rules.definitions import guard, rule
-from fusion_rules.graph import Node, Value
-from fusion_rules.patterns import op
-from fusion_rules.shapes import is_at_most
-from fusion_rules.sources import mention
+from fusion_rules.graph import views
+from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.shapes import is_at_most
+from fusion_rules.graph.sources import mention
+from fusion_rules.rewriting.patterns import op
+from fusion_rules.rewriting.rules import guard, rule
 
 
 @guard

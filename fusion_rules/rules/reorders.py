@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from fusion_rules.definitions import guard, rule
-from fusion_rules.graph import Node, Value
-from fusion_rules.patterns import Match, pattern
-from fusion_rules.rules.recognition import jaxops_op
-from fusion_rules.sources import mention
+from fusion_rules.analysis.recognition import jaxops_op
+from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.sources import mention
+from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.rules import guard, rule
 
 _MAX_BETWEEN = 64
 

@@ -13,17 +13,17 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from fusion_rules.definitions import Stage, guard, rule
-from fusion_rules.graph import Node, Value
-from fusion_rules.patterns import Match, op, pattern
-from fusion_rules.rules.dequantization import Dequantization, affine_before, as_dequantization
-from fusion_rules.rules.move_guards import constant_parameters, same_along_resized_axes
-from fusion_rules.rules.recognition import Affine
-from fusion_rules.rules.resize_facts import has_sums, keeps_offsets
-from fusion_rules.shapes import shape_with
-from fusion_rules.sources import label_of, mention
-from fusion_rules.views import before_retyping, is_reshape, is_retyping, moved_axes
-from jaxops.casting import is_float, is_integer, saturating_cast
+from fusion_rules.analysis.dequantization import Dequantization, affine_before, as_dequantization
+from fusion_rules.analysis.recognition import Affine
+from fusion_rules.analysis.resize_facts import has_sums, keeps_offsets
+from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.shapes import shape_with
+from fusion_rules.graph.sources import label_of, mention
+from fusion_rules.graph.views import before_retyping, is_reshape, is_retyping, moved_axes
+from fusion_rules.rewriting.patterns import Match, op, pattern
+from fusion_rules.rewriting.rules import Stage, guard, rule
+from fusion_rules.rules.quantized.move_guards import constant_parameters, same_along_resized_axes
+from jaxops.core.casting import is_float, is_integer, saturating_cast
 
 _MAX_AFFINE_STEPS = 8
 _MAX_SCALE = 2**32

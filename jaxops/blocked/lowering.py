@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 
-from jaxops.backends import current_backend
 from jaxops.blocked.producers import (
     Call,
     Step,
@@ -22,21 +21,22 @@ from jaxops.blocked.producers import (
     lower_call,
     tagged_steps,
 )
-from jaxops.casting import is_float
+from jaxops.codegen.targets import Target, host_target
+from jaxops.codegen.values import DTYPES
+from jaxops.core.backends import current_backend
+from jaxops.core.casting import is_float
+from jaxops.core.post_ops import NotElementwise, PostOps
 from jaxops.elementwise.activations import Activation
 from jaxops.elementwise.arithmetic import Arithmetic
+from jaxops.elementwise.kernel import elementwise_kernel, inner_length
 from jaxops.elementwise.op import MAX_FAST_LANES, Op
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.elementwise.reals import opaque
-from jaxops.fusion.post_ops import NotElementwise, PostOps
-from jaxops.kernels import platforms
-from jaxops.kernels.cpu import runtime
-from jaxops.kernels.cpu.elementwise import elementwise_kernel, inner_length
-from jaxops.kernels.cpu.reorder.boxes import boxes
-from jaxops.kernels.cpu.reorder.kernel import reorder_kernel
-from jaxops.kernels.cpu.targets import Target, host_target
-from jaxops.kernels.ir.values import DTYPES
+from jaxops.reordering.boxes import boxes
+from jaxops.reordering.kernel import reorder_kernel
 from jaxops.resizing.lowering import why_not_post_op
+from jaxops.runtime import platforms
+from jaxops.runtime.cpu import calls
 from layouts import Layout, jax_compat
 from layouts.jax_compat import LoweringContext
 from layouts.primitive import definition, reorder_p, use_backend_setting
@@ -154,11 +154,9 @@ def _reorders_read(ctx: LoweringContext, call: Call) -> int:
     return sum(each.step.is_reorder for value in call.operands if (each := kernel_call(ctx, value)))
 
 
-def _lower_kernel(ctx: LoweringContext, call: Call, kernel: runtime.Kernel) -> Any:
+def _lower_kernel(ctx: LoweringContext, call: Call, kernel: calls.Kernel) -> Any:
     result = jax.ShapeDtypeStruct(_result_type(ctx).shape, _result_type(ctx).dtype)
-    return lower_call(
-        ctx, call, lambda *arrays: runtime.call(jax_compat.keeper(ctx), kernel, result, *arrays)
-    )
+    return lower_call(ctx, call, lambda *arrays: calls.call(jax_compat.keeper(ctx), kernel, result, *arrays))
 
 
 def _lower_plain(ctx: LoweringContext, call: Call, reason: str) -> Any:

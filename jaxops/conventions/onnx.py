@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import arguments
-from jaxops.arguments import Length
-from jaxops.casting import saturating_cast
 from jaxops.conventions import planning, tables
 from jaxops.conventions.planning import Shape
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
+from jaxops.core.casting import saturating_cast
+from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.limits import require_short

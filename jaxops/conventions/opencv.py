@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import arguments
-from jaxops.casting import is_integer
 from jaxops.conventions import planning, tables
 from jaxops.conventions.pillow import pillow_nearest
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.casting import is_integer
+from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.limits import require_short
 from jaxops.resizing.primitive import apply_resampling

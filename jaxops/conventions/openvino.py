@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops import arguments
-from jaxops.arguments import Length
-from jaxops.casting import is_integer
 from jaxops.conventions import pillow, planning, tables
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
+from jaxops.core.casting import is_integer
+from jaxops.core.remembering import remembered
 from jaxops.resizing import filters, operands
 from jaxops.resizing.limits import require_short
 from jaxops.resizing.resampling import Pass, Resampling, Rounding

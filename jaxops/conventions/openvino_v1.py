@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxops import arguments
-from jaxops.arguments import Length
 from jaxops.conventions.openvino import checked_pads, plan_interpolate
 from jaxops.conventions.planning import Shape
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
+from jaxops.core.remembering import remembered
 from jaxops.resizing import operands
 from jaxops.resizing.resampling import Resampling
 

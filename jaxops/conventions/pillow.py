@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import arguments
-from jaxops.arguments import Length
-from jaxops.casting import is_integer
 from jaxops.conventions import planning, tables
 from jaxops.conventions.pillow_reduction import Cells, Reduction, reduced
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
+from jaxops.core.casting import is_integer
+from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.limits import require_short

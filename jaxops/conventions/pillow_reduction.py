@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.backends import current_backend
-from jaxops.casting import is_float
-from jaxops.fusion.fused_resize import fused_resize
+from jaxops.core.backends import current_backend
+from jaxops.core.casting import is_float
+from jaxops.resizing.fused_resize import fused_resize
 from jaxops.resizing.primitive import apply_resampling, resized_type
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TapTable

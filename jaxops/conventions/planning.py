@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops import arguments
-from jaxops.arguments import Length
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
 from jaxops.resizing.dtypes import checked_accumulator
 from jaxops.resizing.limits import require_short
 from jaxops.resizing.resampling import Pass, Resampling

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.arguments import Length
+from jaxops.core.arguments import Length
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.pieces import by_pieces

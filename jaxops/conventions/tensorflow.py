@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops import arguments
-from jaxops.arguments import Length
 from jaxops.conventions import planning, tables
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
+from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.limits import require_short

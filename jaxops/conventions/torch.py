@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops import arguments
-from jaxops.arguments import Length
 from jaxops.conventions import planning, tables
 from jaxops.conventions.pillow import WEIGHT_BITS
 from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
+from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling, Rounding

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import arguments
-from jaxops.casting import is_float, is_integer
+from jaxops.core import arguments
+from jaxops.core.casting import is_float, is_integer
 from jaxops.elementwise import integers
 from jaxops.elementwise.apply import apply
 from jaxops.elementwise.integers import where

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import arguments
-from jaxops.backends import current_backend
+from jaxops.core import arguments
+from jaxops.core.backends import current_backend
 from jaxops.elementwise.op import Function, Op, Quantization, Traced, takes_operands
 from jaxops.elementwise.operands import PythonInt, as_operand, checked_dtype
 from jaxops.elementwise.primitive import elementwise_p

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.derivatives import as_function_of
+from jaxops.core.derivatives import as_function_of
 from jaxops.elementwise.op import Op
 from layouts import jax_compat
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.casting import saturating_cast
+from jaxops.core.casting import saturating_cast
 
 # An array, or a Python int that is known when tracing.
 Integer = Any

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxops.casting import is_float, saturating_cast
+from jaxops.core.casting import is_float, saturating_cast
+from jaxops.core.post_ops import ElementwiseOp
 from jaxops.elementwise import reals
 from jaxops.elementwise.integers import Integer
-from jaxops.fusion.post_ops import ElementwiseOp
 from jaxops.quantization.params import QParams
 from layouts import Layout, jax_compat
 from layouts.jax_compat import ShapedArray

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import arguments
-from jaxops.casting import is_float
+from jaxops.core import arguments
+from jaxops.core.casting import is_float
 from jaxops.elementwise.integers import narrowest_dtype
 from jaxops.quantization.params import QParams
 from jaxops.quantization.tensor import QTensor

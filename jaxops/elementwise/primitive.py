@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.casting import is_float
+from jaxops.core.casting import is_float
+from jaxops.core.post_ops import NotElementwise, PostOps
 from jaxops.elementwise.derivatives import derivative_op, pull_back, push_forward
 from jaxops.elementwise.op import Op
-from jaxops.fusion.post_ops import NotElementwise, PostOps
 from layouts import jax_compat
 from layouts.jax_compat import LoweringContext, ShapedArray, Zero
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.casting import saturating_cast
+from jaxops.core.casting import saturating_cast
 from jaxops.elementwise.integers import limits
 
 # Adding this to a small float32 rounds it to nearest even, and leaves that integer in the low bits.

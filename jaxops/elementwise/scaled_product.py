@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.casting import saturating_cast
+from jaxops.core.casting import saturating_cast
 from jaxops.elementwise.integers import Integer, Wide, bounds, word_bytes, wrapping_cast
 
 _BITS = 16

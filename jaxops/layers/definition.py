@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.casting import saturating_cast
+from jaxops.core.casting import saturating_cast
 from jaxops.layers.integer_products import in_float64
 from jaxops.layers.layer import Layer, Shape, Slide
 from jaxops.layers.weights import unpack_weights

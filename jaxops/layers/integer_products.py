@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from jaxops.derivatives import jvp_of, transpose_of
+from jaxops.core.derivatives import jvp_of, transpose_of
 from layouts import jax_compat
 
 

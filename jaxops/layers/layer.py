@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxops.fusion.post_ops import PostOps
+from jaxops.core.post_ops import PostOps
 from layouts import Layout
 
 Shape = tuple[int, int, int, int]  # logical: batch, channels, height, width

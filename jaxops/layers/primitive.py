@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.derivatives import jvp_of, transpose_of
-from jaxops.kernels import platforms
-from jaxops.kernels.cpu import runtime
-from jaxops.kernels.cpu.layers.kernel import layer_kernel
-from jaxops.kernels.cpu.targets import host_target
-from jaxops.kernels.sharding import Spread, automatic_axes
+from jaxops.codegen.targets import host_target
+from jaxops.core.derivatives import jvp_of, transpose_of
 from jaxops.layers.definition import Inputs, compute
+from jaxops.layers.kernels.kernel import layer_kernel
 from jaxops.layers.layer import Layer
 from jaxops.layers.sharding import logical_spec, one_shard, typed_result_spec
+from jaxops.runtime import platforms
+from jaxops.runtime.cpu import calls
+from jaxops.runtime.sharding import Spread, automatic_axes
 from layouts import jax_compat
 from layouts.jax_compat import LoweringContext, ShapedArray
 from layouts.layout import PhysicalAxis
@@ -81,7 +81,7 @@ def _kernel(ctx: LoweringContext, layer: Layer) -> Callable[..., jax.Array]:
     target = host_target()
     assert target is not None
     result = jax.ShapeDtypeStruct(layer.target.physical_shape(layer.output_shape), layer.post_ops.dtype)
-    return functools.partial(runtime.call, jax_compat.keeper(ctx), layer_kernel(layer, target), result)
+    return functools.partial(calls.call, jax_compat.keeper(ctx), layer_kernel(layer, target), result)
 
 
 def _may_be_split_inside(x: jax.Array, new_axis: int | None, batch: int) -> bool:

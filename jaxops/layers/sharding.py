@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxops.kernels.sharding import Spec, Spread, broadcast_spec
 from jaxops.layers.definition import Inputs
 from jaxops.layers.layer import Layer, Shape, Slide
+from jaxops.runtime.sharding import Spec, Spread, broadcast_spec
 from layouts import Layout
 
 _BATCH_AXES = (0, 2, 3)

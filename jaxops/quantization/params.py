@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops import arguments
+from jaxops.core import arguments
 from layouts.jax_compat import Tracer
 
 QUANTIZED_DTYPES = tuple(map(np.dtype, ("uint8", "int8", "int16")))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops import arguments
+from jaxops.core import arguments
 from jaxops.quantization.params import QParams, require_params
 from layouts import Blocked
 from layouts.jax_compat import Tracer

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxops.arguments import Length
+from jaxops.core.arguments import Length
 from layouts.arrays import pillow_modes
 
 _MAX_COLOURS = 4

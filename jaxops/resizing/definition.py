@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.casting import is_float, saturating_cast
+from jaxops.core.casting import is_float, saturating_cast
 from jaxops.resizing.resampling import Resampling, Rounding, TabledPass
 from jaxops.resizing.taps import TableArray, TapTable
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxops.casting import is_float, is_integer
+from jaxops.core.casting import is_float, is_integer
 from jaxops.resizing.resampling import accumulator_for
 
 

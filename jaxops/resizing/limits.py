@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from jaxops.arguments import Length
+from jaxops.core.arguments import Length
 
 if TYPE_CHECKING:
     from jaxops.resizing.resampling import Pass, Resampling

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from jaxops.fusion.post_ops import PostOps
-from jaxops.kernels import platforms
-from jaxops.kernels.ir.post_op_emitter import why_no_code
-from jaxops.kernels.ir.values import DTYPES
-from jaxops.kernels.problem import Problem
-from jaxops.kernels.sharding import Spec, Spread, broadcast_spec
+from jaxops.codegen.post_op_emitter import why_no_code
+from jaxops.codegen.values import DTYPES
+from jaxops.core.post_ops import PostOps
 from jaxops.resizing import definition
+from jaxops.resizing.kernels.problem import Problem
 from jaxops.resizing.resampling import Resampling
+from jaxops.runtime import platforms
+from jaxops.runtime.sharding import Spec, Spread, broadcast_spec
 from layouts import jax_compat
 from layouts.jax_compat import LoweringContext, ShapedArray
 

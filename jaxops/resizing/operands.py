@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import layouts
-from jaxops import arguments
-from jaxops.backends import current_backend
-from jaxops.casting import is_float
-from jaxops.fusion.fused_resize import fused_resize
-from jaxops.quantization.conversions import dequantize, quantize
+from jaxops.core import arguments
+from jaxops.core.backends import current_backend
+from jaxops.core.casting import is_float
+from jaxops.elementwise.quantizing import dequantize, quantize
 from jaxops.quantization.tensor import QTensor, is_concrete, stored_values
+from jaxops.resizing.fused_resize import fused_resize
 from jaxops.resizing.limits import check_limits
 from jaxops.resizing.primitive import apply_resampling, resized_type
 from jaxops.resizing.resampling import Pass, Resampling

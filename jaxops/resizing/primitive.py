@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.backends import current_backend
-from jaxops.casting import is_float
+from jaxops.core.backends import current_backend
+from jaxops.core.casting import is_float
 from jaxops.resizing.limits import check_limits
 from jaxops.resizing.lowering import lower_resize, register_kernels
 from jaxops.resizing.resampling import Resampling

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.arguments import Length
-from jaxops.casting import is_integer
+from jaxops.core.arguments import Length
+from jaxops.core.casting import is_integer
 from jaxops.resizing.limits import check_passes
 from jaxops.resizing.taps import Sampling, TapTable
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxops import arguments
-from jaxops.arguments import Length
-from jaxops.remembering import remembered
+from jaxops.core import arguments
+from jaxops.core.arguments import Length
+from jaxops.core.remembering import remembered
 from jaxops.resizing import filters, sampling
 from jaxops.resizing.axes import implied_axes, pillow_axes
 from jaxops.resizing.dtypes import checked_accumulator

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.arguments import Length
+from jaxops.core.arguments import Length
 from jaxops.resizing.filters import Filter
 from jaxops.resizing.pieces import by_pieces
 from jaxops.resizing.taps import TableArray, TapTable, array_module

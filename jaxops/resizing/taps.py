@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.arguments import Length
+from jaxops.core.arguments import Length
 from jaxops.resizing.pieces import by_pieces, pieces
 
 # A NumPy array, or a traced JAX array where a length is symbolic.

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.casting import is_float, saturating_cast
-from tests.jaxops.kernels.problems import post_ops_of
-from tests.jaxops.kernels.test_post_op_emitter import BINARY, BITWISE, TYPES, extremes
+from jaxops.core.casting import is_float, saturating_cast
+from tests.jaxops.codegen.test_post_op_emitter import BINARY, BITWISE, TYPES, extremes
+from tests.jaxops.resizing.kernels.problems import post_ops_of
 
 _NUMBERS = (lax.neg, jnp.abs, lax.sign, lax.square)
 _FLOATS = (lax.floor, lax.ceil, lax.round, jnp.round, lax.is_finite)

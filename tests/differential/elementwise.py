@@ -4,12 +4,12 @@ import jax
 import numpy as np
 
 import layouts
-from jaxops.kernels.cpu import runtime
-from jaxops.kernels.cpu.elementwise import elementwise_kernel
-from jaxops.kernels.cpu.targets import host_target
+from jaxops.codegen.targets import host_target
+from jaxops.elementwise.kernel import elementwise_kernel
+from jaxops.runtime.cpu import calls
 from tests.differential.chains import ExactChain, with_extremes
-from tests.jaxops.kernels import test_reorder
-from tests.jaxops.kernels.guarded import run_guarded
+from tests.jaxops.reordering import test_kernel
+from tests.jaxops.runtime.guarded import run_guarded
 from tests.layouts.oracle import FLAT, VOLUMES, physical
 
 
@@ -23,7 +23,7 @@ def any_chain(draw):
         chain.check(run_guarded(kernel, result.shape, result.dtype, *inputs), x)
     else:
         keep = [].append
-        chain.check(jax.jit(lambda *arrays: runtime.call(keep, kernel, result, *arrays))(*inputs), x)
+        chain.check(jax.jit(lambda *arrays: calls.call(keep, kernel, result, *arrays))(*inputs), x)
 
 
 def any_reorder(draw):
@@ -32,7 +32,7 @@ def any_reorder(draw):
     shape = draw.shape(4 + (names is VOLUMES), draw.one_of(1000, 30_000, 500_000))
     draw.note(source=source, target=target, shape=shape)
     if draw.chance(0.6):
-        test_reorder.check(source, target, shape, draw.integer(1, 2), draw.one_of(1, 2, 4, 8), host_target())
+        test_kernel.check(source, target, shape, draw.integer(1, 2), draw.one_of(1, 2, 4, 8), host_target())
         return
     x = draw.array(shape, draw.one_of("uint8", "int16", "float32"))
     packed = layouts.pack(x, source, "bfzyx" if names is VOLUMES else "bfyx")

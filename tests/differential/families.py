@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxops.kernels.cpu.targets import host_targets
+from jaxops.codegen.targets import host_targets
 from tests.differential import elementwise, layers, resizes
 from tests.differential.draws import Draws
-from tests.fusion_rules import test_random_programs
-from tests.fusion_rules.regions import test_choose_layout
+from tests.fusion_rules.fusing import test_regions
+from tests.fusion_rules.optimizing import test_random_programs
 
 _CASES_PER_TARGET = 100
 _SLOW_SECONDS = 10
@@ -27,11 +27,11 @@ def random_program(draw):
 
 
 def random_network(draw):
-    steps = [draw.one_of(*test_choose_layout.STEPS) for _ in range(draw.integer(2, 6))]
+    steps = [draw.one_of(*test_regions.STEPS) for _ in range(draw.integer(2, 6))]
     shape = draw.one_of(1, 2), draw.length(50), draw.length(50), draw.length(50)
-    arguments = steps, draw.one_of("NHWC", "NCHW"), draw.one_of(None, *test_choose_layout.LAYOUTS), shape
+    arguments = steps, draw.one_of("NHWC", "NCHW"), draw.one_of(None, *test_regions.LAYOUTS), shape
     draw.note(network=arguments)
-    test_choose_layout.test_any_network.hypothesis.inner_test(*arguments, draw.integer(0, 7))
+    test_regions.test_any_network.hypothesis.inner_test(*arguments, draw.integer(0, 7))
 
 
 FAMILIES = {

@@ -6,19 +6,19 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxops.kernels.cpu.layers.kernel import as_one_row, write_kernel
-from jaxops.kernels.cpu.layers.plan import best_plan
-from jaxops.kernels.cpu.targets import host_target
+from jaxops.codegen.targets import host_target
 from jaxops.layers.definition import as_operand, compute
+from jaxops.layers.kernels.kernel import as_one_row, write_kernel
+from jaxops.layers.kernels.plan import best_plan
 from jaxops.layers.layer import Slide
 from jaxops.layers.primitive import apply_layer
 from jaxops.layers.weights import pack_weights
 from layouts import Layout
 from layouts.definition import to_logical, to_physical
 from tests.differential.chains import ExactChain
-from tests.jaxops.kernels.problems import post_ops_of
-from tests.jaxops.layers import test_integer_kernels as integers
-from tests.jaxops.layers import test_kernels as floats
+from tests.jaxops.layers.kernels import test_floats as floats
+from tests.jaxops.layers.kernels import test_integers as integers
+from tests.jaxops.resizing.kernels.problems import post_ops_of
 
 _MAX_MULTIPLY_ADDS = 1e8
 

@@ -10,22 +10,22 @@ import numpy as np
 import jaxops
 import layouts
 from fusion_rules import optimize
-from fusion_rules.equations import nested_equations
+from fusion_rules.graph.equations import nested_equations
 from jaxops import conventions
-from jaxops.casting import is_float
-from jaxops.kernels.cpu.resize.kernel import write_kernel
-from jaxops.kernels.cpu.resize.plan import candidate_plans, smaller_tiles
-from jaxops.kernels.cpu.targets import host_target
-from jaxops.kernels.cuda.launches import launches
-from jaxops.kernels.cuda.moves import is_usable, moves
-from jaxops.kernels.cuda.planner import first_plans
-from jaxops.kernels.problem import Problem
+from jaxops.codegen.targets import host_target
+from jaxops.core.casting import is_float
+from jaxops.resizing.kernels.cpu.kernel import write_kernel
+from jaxops.resizing.kernels.cpu.plan import candidate_plans, smaller_tiles
+from jaxops.resizing.kernels.cuda.launches import launches
+from jaxops.resizing.kernels.cuda.moves import is_usable, moves
+from jaxops.resizing.kernels.cuda.planner import first_plans
+from jaxops.resizing.kernels.problem import Problem
 from jaxops.resizing.primitive import apply_resampling
 from tests.differential.chains import ExactChain
-from tests.jaxops.kernels.cuda.emulator import HOPPER, TURING, emulate
-from tests.jaxops.kernels.guarded import run_guarded
-from tests.jaxops.kernels.problems import post_ops_of
 from tests.jaxops.resizing import oracle
+from tests.jaxops.resizing.kernels.cuda.emulator import HOPPER, TURING, emulate
+from tests.jaxops.resizing.kernels.problems import post_ops_of
+from tests.jaxops.runtime.guarded import run_guarded
 from tests.layouts.oracle import FLAT
 
 DTYPES = (

@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxops
 from fusion_rules import DEFAULT_RULES, explain, optimize
-from fusion_rules.equations import nested_equations
+from fusion_rules.graph.equations import nested_equations
 
 
 def floats(*shape, dtype="float32", seed=0):

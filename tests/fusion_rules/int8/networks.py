@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxops
 from fusion_rules import explain
-from fusion_rules.equations import nested_equations
+from fusion_rules.graph.equations import nested_equations
 
 
 def noise(*shape, seed=0):

@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from fusion_rules import DEFAULT_RULES, explain, optimize, to_int8
-from fusion_rules.int8 import progress
+from fusion_rules.int8.calibrating import progress
 from tests.fusion_rules.int8 import networks
 from tests.fusion_rules.int8.networks import batches, conv, images, kernels, noise, precisions, relative_error
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import QTensor
-from jaxops.backends import current_backend
 from jaxops.blocked.lowering import MIN_ELEMENTS
+from jaxops.core.backends import current_backend
 from layouts import Blocked
 
 

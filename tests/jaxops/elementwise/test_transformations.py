@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 import jaxops
 import layouts
 from jaxops import QParams, QTensor
-from jaxops.fusion.post_ops import PostOps
+from jaxops.core.post_ops import PostOps
 from jaxops.resizing.lowering import why_not_post_op
 from tests.jaxops.elementwise.support import assert_same
 from tests.jaxops.elementwise.test_activations import CASES

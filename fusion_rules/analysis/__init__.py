@@ -1,0 +1,1 @@
+"""Recognises what a piece of the program computes, however it was written."""

@@ -1,0 +1,1 @@
+"""The program that rules look at, and what is known about its equations and constants."""

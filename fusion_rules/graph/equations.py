@@ -1,0 +1,111 @@
+"""What the pass needs to know about single equations."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+
+import jaxops
+import layouts
+from jaxops.core.post_ops import ELEMENTWISE, ElementwiseOp, NotElementwise, PostOps
+from layouts.jax_compat import ShapedArray, as_classic, placement
+
+# The ops that do a network's real work, with the word that reports use for each.
+ANCHORS = {
+    "resize": "resize",
+    "fused_resize": "resize",
+    "_resize": "jax.image.resize",
+    "conv_general_dilated": "convolution",
+    "dot_general": "matmul",
+    "integer_convolution": "int8 convolution",
+    "integer_matmul": "int8 matmul",
+    "reduce_window_max": "max pool",
+    "reduce_window_min": "min pool",
+    "integer_pool": "integer pool",
+    "reduce_window_sum": "sum pool",
+}
+_JITTED_ANCHORS = ("_resize", "integer_pool")
+RESIZES = ("resize", "fused_resize")
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+LIBRARY_FOLDERS = tuple(
+    os.path.dirname(package.__file__ or "") + os.sep for package in (jax, jaxops, layouts)
+)
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    """The primitive's name, or the function's for a library's own op, such as "relu" or "jaxops.add"."""
+    if isinstance(op := eqn.params.get("op"), ElementwiseOp):
+        return f"jaxops.{op.name}"
+    if eqn.primitive.name in CUSTOM_DERIVATIVES or eqn.primitive.name == "jit":
+        body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+        name = body.jaxpr.debug_info.func_name
+        if is_from_library(body) and _is_one_op(eqn, name):
+            return name
+    return eqn.primitive.name
+
+
+def _is_one_op(call: JaxprEqn, name: str) -> bool:
+    """Whether users think of this call as one op, as they do of `jnp.clip`."""
+    if name in _JITTED_ANCHORS:
+        return True
+    # `jax.jit(jax.grad(lax.div))` is called "div" too, and rules would take it for the primitive.
+    if name in ELEMENTWISE or hasattr(primitives, f"{name}_p"):
+        return False
+    post_ops = as_post_ops(call) if is_pure(call) else None
+    return post_ops is not None and len(post_ops.steps) > 0
+
+
+def is_from_library(body: Any) -> bool:
+    """Whether this is the jaxpr of a function that JAX or jaxops defines, as opposed to the user."""
+    return (body.jaxpr.debug_info.func_filename or "").startswith(LIBRARY_FOLDERS)
+
+
+def nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations of `jaxpr` and of the bodies in it, with a repeated body once."""
+    pending, seen = [jaxpr], {jaxpr}
+    while pending:
+        eqns = list(map(as_classic, pending.pop().eqns))
+        yield from eqns
+        bodies = dict.fromkeys(body for eqn in eqns for body in jaxprs_in_params(eqn.params))
+        unseen = [each for each in bodies if each not in seen]
+        seen.update(unseen)
+        pending += unseen
+
+
+def is_pure(eqn: JaxprEqn) -> bool:
+    """Whether the equation only maps arrays to arrays, so that it may be moved or dropped."""
+    return not eqn.effects and all(isinstance(atom.aval, ShapedArray) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def as_post_ops(eqn: JaxprEqn) -> PostOps | None:
+    if eqn.primitive.name in ("broadcast_in_dim", "reshape"):
+        return None
+    try:
+        with eqn.ctx.manager:
+            return PostOps.from_equation(eqn)
+    except NotElementwise:
+        return None
+
+
+def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
+    with eqn.ctx.manager:
+        return jax.sharding.get_abstract_mesh()
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether this is a jit that asks for no sharding, layout, placement or compiler option."""
+    params = eqn.params
+    return (
+        eqn.primitive.name == "jit"
+        and all(type(each).__name__ == "UnspecifiedValue" for each in params["in_shardings"])
+        and all(type(each).__name__ == "UnspecifiedValue" for each in params["out_shardings"])
+        and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+        and not any(placement(eqn))
+    )
+
+
+def is_plain_transfer(eqn: JaxprEqn) -> bool:
+    """Whether this is a device_put that names no device, which is how NumPy data may enter a trace."""
+    return eqn.primitive.name == "device_put" and all(each is None for each in eqn.params["devices"])

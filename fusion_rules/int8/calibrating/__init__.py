@@ -1,0 +1,1 @@
+"""Measures a function on batches, and chooses the layers that run in 8 bits."""

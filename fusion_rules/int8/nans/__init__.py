@@ -1,0 +1,1 @@
+"""Keeps the NaNs that 8-bit tensors cannot hold."""

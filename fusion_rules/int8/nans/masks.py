@@ -1,0 +1,139 @@
+"""Where a NaN in an operand ends up, for the ops that keep every NaN and make none from finite numbers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fusion_rules.graph import views
+from fusion_rules.graph.graph import Node
+from fusion_rules.int8.layers import why_not_weighted
+from jaxops.core.casting import is_float
+from jaxops.layers.integer_products import INTEGER_PRODUCTS
+
+# Booleans that broadcast to a value's shape. A rule gets None for an operand that has no NaN.
+Mask = Any
+
+_STEPS = frozenset(
+    """abs add clamp convert_element_type copy cos erf erfc logistic max min mul neg sin square sub
+    tanh""".split()  # noqa: SIM905
+)
+# Their steps include a choice, a quotient or an exponential, which could do either on its own.
+_ACTIVATIONS = frozenset(
+    """celu elu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid logaddexp mish selu
+    softplus""".split()  # noqa: SIM905
+)
+_REDUCTIONS = ("reduce_max", "reduce_min", "reduce_sum")
+_POOLS = ("reduce_window_max", "reduce_window_min", "reduce_window_sum")
+_MOVES = (
+    "broadcast_in_dim",
+    "concatenate",
+    "pad",
+    "reshape",
+    "resize",
+    "rev",
+    "slice",
+    "squeeze",
+    "transpose",
+)
+
+
+def mask_rule(node: Node) -> Callable[..., Mask] | None:
+    """The function from the operands' masks to the result's, if `node` is such an op."""
+    if len(node.outputs) != 1 or not node.is_pure or not is_float(node.output.dtype):
+        return None
+    if jnp.finfo(node.output.dtype).maxexp < np.finfo(np.float32).maxexp:
+        return None  # float16 overflows at everyday sizes.
+    rule: Callable[..., Mask] | None = None
+    if node.name in INTEGER_PRODUCTS:
+        rule = None if why_not_weighted(node) else _convolved if "padding" in node.params else _multiplied
+    elif node.name in _REDUCTIONS:
+        rule = _reduced
+    elif node.name in _POOLS:
+        rule = _pooled
+    elif node.name in _MOVES:
+        rule = _moved if all(is_float(each.dtype) for each in node.inputs) else None
+    elif _is_total(node):
+        rule = _joined
+    return rule and functools.partial(rule, node)
+
+
+def _is_total(node: Node) -> bool:
+    if node.name == "div":
+        divisor = views.unbroadcast(node.inputs[1], node.output.ndim).constant
+        return divisor is not None and bool(np.all(divisor != 0))
+    if node.name == "integer_pow":
+        return bool(node.params["y"] > 0)
+    steps = node.post_ops.steps if node.post_ops else None
+    return steps is not None and (
+        node.name in _ACTIVATIONS
+        or all(each.primitive.name in _STEPS and is_float(each.dtype) for each in steps)
+    )
+
+
+def _joined(node: Node, *masks: Mask) -> Mask:
+    joined = functools.reduce(jnp.logical_or, [each for each in masks if each is not None])
+    return joined.reshape((1,) * (node.output.ndim - joined.ndim) + joined.shape)
+
+
+def _multiplied(node: Node, mask: Mask, _: None) -> Mask:
+    return mask.any(axis=-1, keepdims=True)
+
+
+def _reduced(node: Node, mask: Mask) -> Mask:
+    return mask.any(axis=node.params["axes"])
+
+
+def _pooled(node: Node, mask: Mask) -> Mask:
+    keys = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+    return _in_windows(mask, node.inputs[0].shape, *(node.params[key] for key in keys))
+
+
+def _convolved(node: Node, mask: Mask, _: None) -> Mask:
+    params, (x, weights) = node.params, node.inputs
+    data_spec, weights_spec, result_spec = params["dimension_numbers"]
+    mask, groups = mask.transpose(data_spec), params["feature_group_count"]
+    if params["batch_group_count"] > 1:
+        mask = mask.any(axis=0, keepdims=True)
+    if groups == 1 or mask.shape[1] == 1:
+        mask = mask.any(axis=1, keepdims=True)
+    else:
+        mask = mask.reshape(mask.shape[0], groups, mask.shape[1] // groups, *mask.shape[2:]).any(axis=2)
+        mask = mask.repeat(weights.shape[weights_spec[0]] // groups, axis=1)
+    mask = _in_windows(
+        mask,
+        [x.shape[axis] for axis in data_spec],
+        (1, 1, *(weights.shape[axis] for axis in weights_spec[2:])),
+        (1, 1, *params["window_strides"]),
+        ((0, 0), (0, 0), *params["padding"]),
+        (1, 1, *params["lhs_dilation"]),
+        (1, 1, *params["rhs_dilation"]),
+    )
+    return mask.transpose(np.argsort(result_spec))
+
+
+def _in_windows(mask: Mask, shape: Any, window: Any, strides: Any, padding: Any, *dilations: Any) -> Mask:
+    moves = zip(window, strides, map(tuple, padding), dilations[0], strict=True)
+    lengths = [
+        mask.shape[axis] if move == (1, 1, (0, 0), 1) else shape[axis] for axis, move in enumerate(moves)
+    ]
+    whole = jnp.broadcast_to(mask, lengths).astype(np.float32)
+    return lax.reduce_window(whole, 0.0, lax.add, window, strides, padding, *dilations) > 0
+
+
+def _moved(node: Node, *masks: Mask) -> Mask:
+    if node.name == "transpose":
+        return masks[0].transpose(node.params["permutation"])
+    if (moved := views.moved_axes(node)) is not None:
+        lengths = {after: masks[0].shape[before] for before, after in moved.items()}
+        return masks[0].reshape([lengths.get(axis, 1) for axis in range(node.output.ndim)])
+
+    def marked(mask: Mask, like: Any) -> jax.Array:
+        values = 0 if mask is None else jnp.where(mask, np.nan, 0)
+        return jnp.broadcast_to(jnp.asarray(values, like.dtype), like.shape)
+
+    return jnp.isnan(node.rebind(*map(marked, masks, node.inputs)))

@@ -1,0 +1,1 @@
+"""`optimize` and `explain`, which trace a function and run the rules on it."""

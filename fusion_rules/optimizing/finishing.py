@@ -1,0 +1,67 @@
+"""The last steps before a graph is bound: kernels for its groups, new bodies, and work on weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion_rules.fusing.emission import emit_regions
+from fusion_rules.fusing.kernels import later_pass
+from fusion_rules.fusing.resize_groups import as_one_equation
+from fusion_rules.graph import views
+from fusion_rules.graph.bodies import inside, rebind_with_bodies
+from fusion_rules.graph.equations import RESIZES
+from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.reading import splice, trace_replacement
+from fusion_rules.graph.storage import storage_of
+
+
+def finish(graph: Graph, is_eager: bool) -> None:
+    if graph.has_layers:
+        emit_regions(graph)
+    nodes = graph.live_nodes()
+    # Settled first, as in a report, since it depends on neighbours that are about to be replaced.
+    groups = [node.group for node in nodes if node.group and node.name in RESIZES]
+    fused = {group.last: group for group in groups if not later_pass(group)}
+    for node in nodes:
+        for body in node.bodies:
+            inside(node, functools.partial(finish, body, is_eager))
+        if any(body.is_changed for body in node.bodies):
+            _replace(node, functools.partial(rebind_with_bodies, node, is_eager), node.inputs)
+        elif node in fused:
+            _replace(node, *as_one_equation(fused[node]))
+    _precompute(graph)
+
+
+def _replace(node: Node, function: Callable[..., Any], inputs: list[Value]) -> None:
+    like = node.group.anchor if node.group else node
+    splice(node, trace_replacement(node, function, inputs), inputs, [like], whole=True)
+
+
+def _precompute(graph: Graph) -> None:
+    """Does the work on closed-over weights now, unless its results would take more memory than they do."""
+    is_work: set[Value] = set()
+    nodes, storage = graph.live_nodes(), storage_of(graph)
+    for node in nodes:
+        is_constant = node.outputs and node.output.is_constant
+        if is_constant and (not views.is_reshape(node) or not is_work.isdisjoint(node.inputs)):
+            is_work.update(node.outputs)
+
+    def is_worth_storing(value: Value) -> bool:
+        is_small = value.source_size > 1 and value.size <= value.source_size
+        return is_small and storage.holds(value) and _is_unsharded(value)
+
+    def stored(value: Value) -> Value:
+        return Value(value.aval, data=storage.made_once(value, None, np.asarray))
+
+    for node in reversed(nodes):
+        is_wanted = node.replaced_by is None and not is_work.isdisjoint(node.outputs)
+        if is_wanted and all(map(is_worth_storing, node.outputs)):
+            graph.replace(node, [], list(map(stored, node.outputs)))
+
+
+def _is_unsharded(value: Value) -> bool:
+    """Whether a NumPy array can stand for this value without changing any type."""
+    aval = value.aval
+    return not (aval.weak_type or aval.manual_axis_type.varying or any(aval.sharding.spec))

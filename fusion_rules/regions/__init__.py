@@ -1,1 +1,0 @@
-"""Runs connected regions of a network on generated kernels, each in one memory layout."""

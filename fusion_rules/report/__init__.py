@@ -1,0 +1,1 @@
+"""The result of `explain`, as text and as a picture."""

@@ -1,0 +1,1 @@
+"""The rules for 8- and 16-bit data."""

@@ -1,0 +1,262 @@
+"""Turns `op(dequantize(q))` into `dequantize(op(q))`, after OpenVINO's low-precision transformations.
+
+Integers and constants carry no derivative, so none changes, except where a `fake_quantize` is split.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from fusion_rules.analysis import recognition
+from fusion_rules.analysis.constant_moves import CONSTANT_MOVES
+from fusion_rules.analysis.dequantization import Dequantization, as_dequantization
+from fusion_rules.analysis.exactness import scaled_sums
+from fusion_rules.analysis.recognition import RELU, Bounds
+from fusion_rules.graph import views
+from fusion_rules.graph.equations import RESIZES
+from fusion_rules.graph.graph import Node
+from fusion_rules.graph.sources import label_of, mention
+from fusion_rules.rewriting.patterns import Match, Pattern, pattern
+from fusion_rules.rewriting.rules import Guard, Rule, Stage, rule
+from fusion_rules.rules.quantized import move_guards as guards
+from fusion_rules.rules.quantized.keep_nan import nan_can_be_kept
+from jaxops.core.casting import saturating_cast
+from jaxops.layers.integer_pool import integer_pool
+from jaxops.resizing.primitive import resize_p
+
+_CLAMPS = (*recognition.ONE_SIDED_CLAMPS, "relu6", "clip", "clamp", "jaxops.activation")
+
+
+def _match(nodes: Sequence[Node], found: Sequence[Dequantization], **more: Any) -> Match:
+    node = nodes[-1]
+    captures = {
+        "node": node,
+        "others": node.inputs[1:],
+        "dequantizations": list(found),
+        "dequantization": found[0],
+    }
+    captures |= {"constants": [constant for each in found for constant in each.constants], "resize": node}
+    return Match([*(n for each in found for n in each.nodes), *nodes], captures | more)
+
+
+def _of_first_operand(node: Node) -> Iterator[Match]:
+    found = as_dequantization(node.inputs[0])
+    is_resize = node.name in RESIZES
+    # An elementwise op broadcasts by itself, so there is nothing to gain before one.
+    is_operand = node.name == "broadcast_in_dim" and any(user.post_ops for user in node.output.users)
+    if found and (is_resize or found.mask is None) and not is_operand:
+        yield _match([node], [found])
+
+
+def describe_move(node: Node, dequantization: Dequantization) -> str:
+    source = mention(dequantization.nodes[-1])
+    return f"{label_of(node)} runs on the {dequantization.integer_dtype} values of {source}"
+
+
+@pattern()
+def _as_written(node: Node) -> Iterator[Match]:
+    if (found := as_dequantization(node.output)) and not found.is_rewritten:
+        yield Match(found.nodes, {"dequantization": found})
+
+
+@rule("move-dequantize", _as_written)
+def _for_other_readers(dequantization: Dequantization) -> jax.Array:
+    """They must see the same rounding as the op that has moved."""
+    return dequantization.applied_to(dequantization.integers())
+
+
+def _moves(
+    names: Sequence[str], *requires: Guard, find: Callable[[Node], Iterator[Match]] = _of_first_operand
+) -> Callable[[Callable[..., Any]], Rule]:
+    make = rule(
+        "move-dequantize",
+        Pattern(frozenset(names), find),
+        requires=[
+            guards.constant_parameters,
+            *requires,
+            guards.per_channel,
+            guards.split_pays_off,
+            nan_can_be_kept,
+        ],
+        describe=describe_move,
+        stage=Stage.QUANTIZE,
+        keeps_derivatives=lambda dequantizations: not any(each.is_fake for each in dequantizations),
+        duplicates=True,
+    )
+    return lambda replacement: replace(make(replacement), follow_up=_for_other_readers)
+
+
+@_moves(
+    RESIZES,
+    guards.nearest_only,
+    guards.constant_sizes,
+    guards.no_pads,
+    guards.no_align_corners,
+    guards.spatial_axes_in_v1,
+    guards.same_along_resized_axes,
+)
+def past_resize(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> Any:
+    resampling = node.params["resampling"]
+    picking = replace(resampling, dtype=dequantization.integer_dtype)
+    picked = resize_p.bind(dequantization.integers(), resampling=picking, backend=node.params["backend"])
+    result = saturating_cast(dequantization.applied_to(picked), resampling.dtype)
+    return jaxpr_as_fun(node.params["original"])(result, *others) if "original" in node.params else result
+
+
+@_moves(list(CONSTANT_MOVES), guards.constants_can_follow, guards.order_kept, guards.no_fill)
+def past_selection(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> list[jax.Array]:
+    """For ops that only choose and rearrange elements."""
+    changed = {"fill_value": None} if node.name == "gather" else {}
+    results = jax.tree.leaves(node.rebind(dequantization.integers(), *others, **changed))
+    moves = (functools.partial(CONSTANT_MOVES[node.name], node, index) for index in range(len(results)))
+    return [dequantization.with_constants(move).applied_to(x) for move, x in zip(moves, results, strict=True)]
+
+
+@_moves(
+    ["reduce_window_max", "reduce_window_min"],
+    guards.same_within_windows,
+    guards.no_negative_scale,
+    guards.no_fill,
+)
+def past_max_pool(dequantization: Dequantization, node: Node) -> jax.Array:
+    keys = ("window_dimensions", "window_strides", "padding", "window_dilation")
+    windows = tuple(zip(*(node.params[key] for key in keys), strict=True))
+    return dequantization.applied_to(
+        integer_pool(dequantization.integers(), windows, node.name.endswith("max"))
+    )
+
+
+@_moves(["reduce_window_sum"], guards.same_within_windows, guards.no_counted_padding)
+def past_average_pool(dequantization: Dequantization, node: Node) -> jax.Array:
+    scale, zero_point = dequantization.constants
+    sums = node.rebind(dequantization.integers().astype(scale.dtype))
+    # The whole part comes off exactly, so that a large zero point takes no digits with it.
+    for part in (np.rint(zero_point), zero_point - np.rint(zero_point)):
+        sums = sums - part * math.prod(node.params["window_dimensions"]) if part.any() else sums
+    largest = 256**dequantization.integer_dtype.itemsize - 1
+    return scaled_sums(sums, scale, largest).astype(dequantization.dtype)
+
+
+def _of_clamp(is_relu: bool, node: Node) -> Iterator[Match]:
+    for data in node.inputs if recognition.is_plain(node) else ():
+        if (found := as_dequantization(data)) and found.mask is None:
+            nodes = recognition.with_other_bound(node, data)
+            bounds = recognition.clamp_bounds(nodes, data)
+            if bounds and (bounds == RELU) == is_relu and nodes[-1].output.dtype == data.dtype:
+                yield _match(nodes, [found], bounds=bounds, data=data)
+
+
+@_moves(_CLAMPS, guards.no_zero_point, guards.no_negative_scale, find=functools.partial(_of_clamp, True))
+def past_relu(dequantization: Dequantization, data: jax.Array) -> jax.Array:
+    if dequantization.integer_dtype.kind == "u":
+        return data
+    return dequantization.applied_to(jnp.maximum(dequantization.integers(), 0))
+
+
+@_moves(_CLAMPS, guards.per_tensor, guards.bounds_survive, find=functools.partial(_of_clamp, False))
+def past_clamp(dequantization: Dequantization, bounds: Bounds) -> jax.Array:
+    limits, is_exact = guards.quantized_bounds(dequantization, bounds)
+    values, integers = dequantization.integers(), np.iinfo(dequantization.integer_dtype)
+    if not is_exact:
+        wider = jnp.clip(values.astype(limits.dtype), limits[0] - 1, limits[1] + 1)
+        return jnp.clip(dequantization.applied_to(wider), *np.array(bounds, dequantization.dtype))
+    whole = limits.clip(integers.min, integers.max).astype(values.dtype)
+    if np.array_equal(whole, [max(limits[0], integers.min), min(limits[1], integers.max)]):
+        limits = whole
+    return dequantization.applied_to(jnp.clip(values.astype(limits.dtype), *limits))
+
+
+def _of_prelu(node: Node) -> Iterator[Match]:
+    op = recognition.jaxops_op(node)
+    if op:
+        is_prelu = getattr(op.function, "kind", "leaky_relu") == "leaky_relu"
+    else:  # A jitted derivative of leaky_relu has its name too.
+        steps = [step.primitive.name for step in node.post_ops.steps] if node.post_ops else []
+        is_prelu = [name for name in steps if name != "convert_element_type"] == ["ge", "mul", "select_n"]
+    data, result = node.inputs[0], node.output
+    if is_prelu and recognition.is_plain(node) and (data.shape, data.dtype) == (result.shape, result.dtype):
+        yield from _of_first_operand(node)
+
+
+@_moves(
+    ["leaky_relu", "jaxops.prelu", "jaxops.activation"],
+    guards.no_zero_point,
+    guards.no_negative_scale,
+    guards.exact_in_float,
+    find=_of_prelu,
+)
+def past_prelu(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> jax.Array:
+    return dequantization.applied_to(
+        node.rebind(dequantization.integers().astype(dequantization.dtype), *others)
+    )
+
+
+def _of_concatenate(node: Node) -> Iterator[Match]:
+    found = [
+        each for each in map(as_dequantization, guards.joined_inputs(node)) if each and each.mask is None
+    ]
+    if found:
+        yield _match([node], found)
+
+
+@_moves(["concatenate"], guards.all_dequantized, guards.joinable, find=_of_concatenate)
+def past_concatenate(dequantizations: list[Dequantization], node: Node) -> jax.Array:
+    axis, parts = node.params["dimension"], [each.integers() for each in dequantizations]
+
+    def joined(constants: Sequence[np.ndarray]) -> np.ndarray:
+        if guards.are_shared(constants, axis):
+            return constants[0]
+        return np.concatenate(
+            [_spread(c, axis, part.shape[axis]) for c, part in zip(constants, parts, strict=True)], axis
+        )
+
+    scale, zero_point = map(joined, zip(*(each.constants for each in dequantizations), strict=True))
+    return dequantizations[0]._replace(scale=scale, zero_point=zero_point).applied_to(node.rebind(*parts))
+
+
+def _spread(constant: np.ndarray, axis: int, length: int) -> np.ndarray:
+    return np.broadcast_to(constant, (*constant.shape[:axis], length, *constant.shape[axis + 1 :]))
+
+
+@_moves(["pad"], guards.whole_fill, guards.one_padded_axis)
+def past_pad(dequantization: Dequantization, node: Node) -> jax.Array:
+    config, values = node.params["padding_config"], dequantization.integers()
+    fill = views.uniform_value(node.inputs[1]) if guards.padded_axes(node) else 0
+
+    def padded(constant: np.ndarray, filler: int, matters: bool) -> np.ndarray:
+        for axis, (low, _, interior) in enumerate(config):
+            if constant.shape[axis] > 1 or (matters and axis in guards.padded_axes(node)):
+                places = low + np.arange(values.shape[axis]) * (interior + 1)
+                kept = np.flatnonzero((places >= 0) & (places < node.output.shape[axis]))
+                old = np.moveaxis(_spread(constant, axis, values.shape[axis]), axis, 0)
+                new = np.full((node.output.shape[axis], *old.shape[1:]), filler, old.dtype)
+                new[places[kept]] = old[kept]
+                constant = np.moveaxis(new, 0, axis)
+        return constant
+
+    # The new elements get zero point 0 and scale 1, so that the integer fill stands for itself.
+    moved = dequantization._replace(
+        scale=padded(dequantization.scale, 1, guards.needs_own_scale(dequantization, fill)),
+        zero_point=padded(dequantization.zero_point, 0, dequantization.has_zero_point),
+    )
+    return moved.applied_to(node.rebind(values, np.asarray(fill, values.dtype)))
+
+
+RULES = (
+    past_resize,
+    past_selection,
+    past_max_pool,
+    past_average_pool,
+    past_relu,
+    past_clamp,
+    past_prelu,
+    past_concatenate,
+    past_pad,
+)

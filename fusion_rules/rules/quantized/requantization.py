@@ -1,0 +1,123 @@
+"""Makes the `quantize` between two int8 layers cheap, since it runs on every value that they store."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fusion_rules.analysis import recognition
+from fusion_rules.analysis.dequantization import affine_before, as_dequantization
+from fusion_rules.fusing.layers import INTEGER_NAMES
+from fusion_rules.graph import views
+from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.sources import mention
+from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.rules import Stage, rule
+from fusion_rules.rules.choose_layout import has_integer_layers
+from jaxops.core.casting import saturating_cast
+from jaxops.elementwise.op import survives_requantizing
+from jaxops.quantization.params import QParams
+
+_MAX_LOOKBACK = 24
+# Above this, in steps, a bias and a product that cancel would lose a visible part of a step to rounding.
+_MAX_BIAS = 2**13
+_MAX_GAIN = 1e30  # well within float32
+
+
+def _per_tensor_bytes(node: Node) -> QParams | None:
+    """The parameters, if `node` quantizes plain real data to 8 bits with one constant pair."""
+    op: Any = recognition.jaxops_op(node)
+    params = op.output_params
+    if op.input_params[0] or op.layout or not isinstance(params, QParams) or params.axis is not None:
+        return None
+    return params if op.dtype.itemsize == 1 else None
+
+
+def _constants(params: QParams) -> tuple[np.float32, np.float32]:
+    return np.float32(params.scale), np.float32(params.zero_point)
+
+
+@pattern("jaxops.quantize")
+def _round_trip(node: Node) -> Iterator[Match]:
+    params, found = _per_tensor_bytes(node), as_dequantization(node.inputs[0])
+    if not params or not found or found.is_fake or found.integer_dtype != node.output.dtype:
+        return
+    is_same = all(np.all(a == b) for a, b in zip(found.constants, _constants(params), strict=True))
+    if is_same and survives_requantizing(params):
+        yield Match([*found.nodes, node], {"integers": found.source})
+
+
+@rule("cancel-requantize", _round_trip, stage=Stage.QUANTIZE, keeps_derivatives=True, duplicates=True)
+def cancel_requantize(integers: jax.Array) -> jax.Array:
+    """quantizing with the same parameters gives back the integers"""
+    return integers
+
+
+def _follows_a_kernel(value: Value) -> bool:
+    """XLA is faster on `quantize` as it stands."""
+    pending = [value]
+    for each in pending:
+        node = each.producer
+        if node and (node.layer or node.name in ("resize", *INTEGER_NAMES)):
+            return True
+        if node and node.post_ops and each.only_user and len(pending) < _MAX_LOOKBACK:
+            pending += [x for x in node.inputs if x.shape == value.shape and x.dtype.itemsize > 1]
+    return False
+
+
+def _without_clamp(node: Node, gain: float, bias: float, dtype: np.dtype) -> Value | None:
+    """The operand of a clamp whose bounds round to the ends of `dtype`, so that saturation does its work."""
+    if views.is_retyping(node):
+        return views.before_retyping(node.output)
+    limits = np.iinfo(dtype)
+    for data in node.inputs if recognition.is_plain(node) else ():
+        if data.dtype == node.output.dtype and (bounds := recognition.clamp_bounds([node], data)):
+            low, high = (bound * gain + bias for bound in bounds)
+            if low < limits.min + 0.5 and high > limits.max - 0.5:
+                return data
+    return None
+
+
+@pattern("jaxops.quantize")
+def _requantization(node: Node) -> Iterator[Match]:
+    params, value, nodes = _per_tensor_bytes(node), node.inputs[0], [node]
+    if not params or value.dtype != np.float32 or not has_integer_layers(node.graph):
+        return
+    if not _follows_a_kernel(value):
+        return
+    scale, zero_point = _constants(params)
+    gain: Any = 1 / np.float64(scale)
+    bias: Any = np.float64(zero_point)
+    while value.only_user and (clamp := value.producer):
+        if not (data := _without_clamp(clamp, gain, bias, node.output.dtype)):
+            break
+        value, nodes = data, [clamp, *nodes]
+    while value.only_user and (step := value.producer) and (found := affine_before(value)):
+        data, affine = found
+        if affine.constant is None:
+            break
+        constant = affine.constant.astype(np.float64)
+        with np.errstate(all="ignore"):
+            new_gain, new_bias = (gain * constant, bias) if affine.scales else (gain, bias - gain * constant)
+        if not (np.all(abs(new_gain) < _MAX_GAIN) and np.all(abs(new_bias) < _MAX_BIAS)):
+            break
+        value, nodes, gain, bias = data, [step, *nodes], new_gain, new_bias
+    if np.all(abs(gain) < _MAX_GAIN):
+        yield Match(nodes, {"node": node, "x": value, "gain": np.float32(gain), "bias": np.float32(bias)})
+
+
+@rule(
+    "fold-requantize",
+    _requantization,
+    describe=lambda node: f"{mention(node)} and the scales and clamps before it became one multiply-add",
+    stage=Stage.KERNELS,
+    duplicates=True,
+)
+def fold_requantize(node: Node, x: jax.Array, gain: np.ndarray, bias: np.ndarray) -> jax.Array:
+    steps = jnp.multiply(x, gain)
+    return saturating_cast(steps + bias if np.any(bias) else steps, node.output.dtype)
+
+
+RULES = (cancel_requantize, fold_requantize)

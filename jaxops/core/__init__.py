@@ -1,0 +1,1 @@
+"""What every op uses: argument checks, casts, derivatives and post-ops."""

@@ -1,1 +1,0 @@
-"""Post-ops, and the equation that applies them inside a resize."""

@@ -1,1 +1,0 @@
-"""Generators of machine code. JAX runs them when it lowers an equation."""

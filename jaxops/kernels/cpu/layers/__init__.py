@@ -1,1 +1,0 @@
-"""Kernels for convolutions, matmuls and pools. Their shapes are part of their code."""

@@ -1,1 +1,0 @@
-"""The CPU kernel that moves data between layouts."""

@@ -1,1 +1,0 @@
-"""Resize kernels for NVIDIA GPUs, generated as PTX and launched through the driver alone."""

@@ -1,1 +1,0 @@
-"""Writes LLVM IR, for any target, from Python that reads like the code it emits."""

@@ -1,0 +1,102 @@
+"""A four-dimensional array in generated code, addressed by logical indices in any layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxops.codegen.function import Index
+from jaxops.codegen.values import F32, I32, I64, U64, Pointer, Value
+from jaxops.layers.layer import WORD, Shape
+from layouts import Layout
+
+
+class Stride(NamedTuple):
+    """Of one logical axis, which may be split into blocks."""
+
+    block: int
+    between_blocks: int
+    within_block: int = 0
+
+    def offset(self, index: Index) -> Index:
+        if self.block == 1:
+            return index * self.between_blocks if self.between_blocks else 0
+        if isinstance(index, Value):
+            index = index.view(U64)  # so that dividing is shifting
+        offset = index // self.block * self.between_blocks + index % self.block * self.within_block
+        return offset.view(I64) if isinstance(offset, Value) else offset
+
+
+def strides_of(shape: Shape, layout: Layout, physical: Sequence[int]) -> tuple[Stride, ...]:
+    """An axis of length 1 gets stride 0, so that it broadcasts."""
+    steps: dict[tuple[int, int | None], int] = {
+        each: math.prod(physical[number + 1 :]) for number, each in enumerate(layout.physical_axes)
+    }
+    return tuple(
+        Stride(
+            layout.blocks.get(axis, 1), steps[axis, None], steps.get((axis, layout.blocks.get(axis, 1)), 0)
+        )
+        if length > 1
+        else Stride(1, 0)
+        for axis, length in enumerate(shape)
+    )
+
+
+class Tensor(NamedTuple):
+    start: Pointer
+    strides: tuple[Stride, ...]
+    channels: int  # that exist in memory, spare lanes included
+
+    @classmethod
+    def of(cls, start: Pointer, shape: Shape, layout: Layout, physical: Sequence[int] = ()) -> Tensor:
+        """`physical` is for an operand, whose axes of length 1 have no spare lanes."""
+        block = layout.blocks.get(1, 1)
+        return cls(
+            start,
+            strides_of(shape, layout, physical or layout.physical_shape(shape)),
+            -(-shape[1] // block) * block,
+        )
+
+    def as_words(self) -> Tensor:
+        """8-bit data whose channels lie side by side in fours, with each four as one channel."""
+        batch, channel, rows, columns = self.strides
+        if channel.block > 1:
+            channel = Stride(channel.block // WORD, channel.between_blocks // WORD, 1)
+        batch, rows, columns = (
+            Stride(each.block, each.between_blocks // WORD, each.within_block // WORD)
+            for each in (batch, rows, columns)
+        )
+        return Tensor(self.start.to(I32), (batch, channel, rows, columns), self.channels // WORD)
+
+    def at(self, index: Sequence[Index]) -> Pointer:
+        pointer = self.start
+        for stride, position in zip(self.strides, index, strict=True):
+            pointer += stride.offset(position)
+        return pointer
+
+    def pixel_offset(self, rows: Index, columns: Index) -> Index:
+        return self.strides[2].offset(rows) + self.strides[3].offset(columns)
+
+    def load(self, index: Sequence[Index], lanes: int) -> Value:
+        """Consecutive channels. Those past the last are zero."""
+        if self.channels % lanes == 0:
+            return self.at(index).load(lanes)
+        return self.at(index).load_masked(self._present(index[1], lanes))
+
+    def store(self, index: Sequence[Index], vector: Value) -> None:
+        lanes, pointer, code = vector.lanes or 1, self.at(index), self.start.code
+        if self.channels % lanes == 0:
+            pointer.store(vector)
+        elif vector.dtype == F32:
+            pointer.store_masked(vector, self._present(index[1], lanes))
+        else:
+            # LLVM turns a masked store of one narrowed integer into a store of the wide one.
+            is_whole = code.value(index[1]) <= self.channels - lanes
+            for condition, count in ((is_whole, lanes), (~is_whole, self.channels % lanes)):
+                with code.when(condition):
+                    pointer.store(vector.head(count))
+
+    def _present(self, channel: Index, lanes: int) -> Value:
+        code = self.start.code
+        return code.vector(range(lanes), I32) < code.value(self.channels - channel).resized(I32)

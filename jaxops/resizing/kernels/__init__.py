@@ -1,0 +1,1 @@
+"""What the resize kernels of all platforms share."""

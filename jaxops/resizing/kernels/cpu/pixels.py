@@ -1,0 +1,50 @@
+"""Resizes along rows a pixel at a time, with its channels as the lanes. Blocked layouts suit this."""
+
+import math
+from dataclasses import dataclass
+
+from jaxops.codegen.function import Index
+from jaxops.codegen.values import Pointer, Value
+from jaxops.core.counts import ceil_div, power_of_two_within
+from jaxops.resizing.kernels.cpu import costs
+from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_block, rows
+from jaxops.resizing.kernels.scalar_taps import ScalarTaps
+
+MIN_CHANNELS = 4
+_ROWS_PER_STEP = 4  # they share each load from the tables
+_MAX_UNROLLED_TAPS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class BlendPixels(Phase):
+    def store_lanes(self, result: Extents) -> int:
+        return power_of_two_within(min(self.grid.channels, 2 * self.lanes))
+
+    def cycles(self, source: Extents, result: Extents) -> float:
+        lanes, taps = self.store_lanes(result), self.row_table.taps
+        registers = ceil_div(self.grid.channels, lanes) * ceil_div(lanes, self.lanes)
+        pixel = registers * (costs.STORE + taps * (costs.BLEND_TAP + self.widening_cycles))
+        return math.prod(result) * (pixel + 2 * taps * costs.ROW_TAP / min(_ROWS_PER_STEP, max(result[:-1])))
+
+    def emit(self, job: PhaseJob) -> None:
+        code, channels, table, span = job.writer.code, self.grid.channels, self.row_table, job.box[-1]
+        extents = tuple(each.planned_count for each in job.box)
+        axis, lanes = longest_leading_axis(extents), self.store_lanes(extents)
+        height = min(_ROWS_PER_STEP, extents[axis])
+        taps = ScalarTaps(job.writer.constants, table, self.problem, table.taps <= _MAX_UNROLLED_TAPS)
+        for first_row in rows(code, job.box, (axis, height)):
+            block = row_block(first_row, axis, height)
+            for pixel in code.range(span.start, span.start + span.count):
+                for channel in code.blocks(0, channels, lanes):
+                    sources = [job.source.row(row) + channel for row in block]
+                    for row, total in zip(block, self._filter(job, sources, taps, pixel, lanes), strict=True):
+                        job.store(row, pixel * channels + channel, total)
+
+    def _filter(
+        self, job: PhaseJob, sources: list[Pointer], taps: ScalarTaps, pixel: Index, lanes: int
+    ) -> list[Value]:
+        def samples(index: Value) -> list[Value]:
+            loaded = ((source + index * self.grid.channels).load(lanes) for source in sources)
+            return list(map(self.widening(job), loaded))
+
+        return taps.weighted_sums(pixel, samples)

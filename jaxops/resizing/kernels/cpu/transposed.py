@@ -1,0 +1,87 @@
+"""Resizes along rows with one row in each lane, so that any table costs one multiply-add per tap.
+
+It pays for two transposes, and wins when a row shrinks a lot.
+"""
+
+import math
+from dataclasses import dataclass
+
+from jaxops.codegen.function import Index
+from jaxops.codegen.shuffles import transpose
+from jaxops.codegen.values import Pointer, Value, minimum
+from jaxops.core.counts import ceil_div
+from jaxops.resizing.kernels.cpu import costs
+from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_block, rows
+from jaxops.resizing.kernels.scalar_taps import ScalarTaps
+
+MAX_CHANNELS = 8  # each has an accumulator in a register
+_MAX_UNROLLED_TAPS = 24
+
+
+@dataclass(frozen=True, eq=False)
+class TransposedRows(Phase):
+    """Writes whole vectors past the end of a narrow row, so its result must go to scratch."""
+
+    @property
+    def reach(self) -> int:
+        return self.lanes
+
+    def private_bytes(self, source: Extents, result: Extents) -> int:
+        return (self._columns(source[-1]) + self._columns(result[-1])) * self.target.vector_bytes
+
+    def cycles(self, source: Extents, result: Extents) -> float:
+        height, channels = max(result[:-1]), self.grid.channels
+        blocks = math.prod(result[:-1]) // height * ceil_div(height, self.lanes)
+        turning = costs.STORE + costs.TRANSPOSE_ROUND * math.log2(self.lanes)
+        tap = costs.TAP_LOOP + costs.TRANSPOSED_TAP * channels
+        filtering = result[-1] * (self.row_table.taps * tap + costs.STORE * channels)
+        loading = self._columns(source[-1]) * (turning + self.widening_cycles)
+        return blocks * (loading + filtering + self._columns(result[-1]) * turning + costs.ROW * self.lanes)
+
+    def emit(self, job: PhaseJob) -> None:
+        code, lanes, channels, table = job.writer.code, self.lanes, self.grid.channels, self.row_table
+        extents = tuple(each.planned_count for each in job.box)
+        axis = longest_leading_axis(extents)
+        height = min(extents[axis], lanes)
+        taps = ScalarTaps(
+            job.writer.constants, table, self.problem, table.taps * channels <= _MAX_UNROLLED_TAPS
+        )
+        inputs, outputs = job.source_box[-1], job.box[-1]
+        start = inputs.start * channels
+        if job.reads_input and inputs.planned_count * channels < lanes:  # The vector must end within the row.
+            start = minimum(start, job.writer.constants.integer(table.input_length * channels - lanes))
+        # Each holds one vector per column of the tile.
+        private = job.private.to(self.problem.work_dtype)
+        turned = private + start * -lanes
+        filtered = private + job.writer.constants.integer(self._columns(inputs.planned_count) * lanes)
+        filtered += outputs.start * (-channels * lanes)
+        input_width, output_width = (
+            job.writer.constants.integer(self._columns(span.planned_count)) for span in (inputs, outputs)
+        )
+
+        for first_row in rows(code, job.box, (axis, height)):
+            block = row_block(first_row, axis, height)
+            for column in code.blocks(start, input_width, lanes):
+                square = [self.widening(job)((job.source.row(row) + column).load(lanes)) for row in block]
+                for offset, vector in enumerate(transpose(square + square[:1] * (lanes - height))):
+                    (turned + (column + offset) * lanes).store(vector)
+            for pixel in code.blocks(outputs.start, code.value(outputs.count), 1):
+                for channel, total in enumerate(self._filter(turned, taps, pixel)):
+                    (filtered + (pixel * channels + channel) * lanes).store(total)
+            for column in code.blocks(outputs.start * channels, output_width, lanes):
+                square = [(filtered + (column + offset) * lanes).load(lanes) for offset in range(lanes)]
+                for row, vector in zip(block, transpose(square), strict=False):
+                    job.store(row, column, vector)
+
+    def _filter(self, turned: Pointer, taps: ScalarTaps, pixel: Index) -> list[Value]:
+        lanes, channels = self.lanes, self.grid.channels
+
+        def samples(index: Value) -> list[Value]:
+            return [
+                (turned + (index * channels + channel) * lanes).load(lanes) for channel in range(channels)
+            ]
+
+        return taps.weighted_sums(pixel, samples)
+
+    def _columns(self, pixels: int) -> int:
+        return max(pixels * self.grid.channels, self.lanes)

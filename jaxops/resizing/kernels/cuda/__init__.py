@@ -1,0 +1,1 @@
+"""The resize kernel for NVIDIA GPUs."""

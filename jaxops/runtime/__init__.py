@@ -1,0 +1,1 @@
+"""Chooses between an op's kernel and its definition, and lets XLA call the kernel."""

@@ -1,0 +1,1 @@
+"""Runs kernels on XLA's threads."""
