@@ -1,60 +1,36 @@
-"""The one module that touches JAX's legacy namespaces or knows how its releases differ."""
+"""The one module that touches JAX's unstable namespaces or knows how its releases differ."""
 
+# Other modules take these names from here.
+# ruff: noqa: F401
+
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, max_dim, min_dim
-from jax.extend.backend import register_backend_cache
+from jax.extend import source_info_util
+from jax.extend.backend import backends, register_backend_cache
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
     JaxprEqn,
+    Literal,
     Primitive,
+    jaxpr_as_fun,
+    jaxprs_in_params,
     primitives,
-    unsafe_am_i_under_a_jit_DO_NOT_USE,
 )
+from jax.extend.core import unsafe_am_i_under_a_jit_DO_NOT_USE as _is_staging
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-__all__ = [
-    "LoweringContext",
-    "ShapedArray",
-    "Tracer",
-    "Zero",
-    "argument_shardings",
-    "as_classic",
-    "as_closed",
-    "batch_to_front",
-    "cached",
-    "call_params",
-    "define_primitive",
-    "eval_context",
-    "eval_jaxpr",
-    "instantiate_zeros",
-    "is_exporting",
-    "is_offloaded",
-    "is_partitioned",
-    "is_staging",
-    "is_undefined_primal",
-    "keeper",
-    "lower_function",
-    "max_dim",
-    "min_dim",
-    "needs_rebinding",
-    "placement",
-    "register_lowering",
-    "scan_const_count",
-    "varying_like",
-    "with_constants_as_inputs",
-    "with_weak_type",
-]
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 LoweringContext = mlir.LoweringRuleContext
+SourceInfo = source_info_util.SourceInfo
 Zero = ad.Zero
 instantiate_zeros = ad.instantiate_zeros
 is_undefined_primal = ad.is_undefined_primal
@@ -163,7 +139,7 @@ def varying_like(x: Any, like: Any) -> Any:
 
 def is_staging() -> bool:
     """Whether operations are being recorded, as under jit, even if their operands are concrete."""
-    return bool(unsafe_am_i_under_a_jit_DO_NOT_USE())
+    return bool(_is_staging())
 
 
 def as_closed(jaxpr: Any) -> ClosedJaxpr:
@@ -210,6 +186,44 @@ def _params_of_call(function: Callable[..., Any], operands: int) -> dict[str, An
 def placement(eqn: Any) -> tuple[Any, Any]:
     """What `compute_on` and `set_xla_metadata` say of an equation. Newer releases make the first a call."""
     return getattr(eqn.ctx, "compute_type", None), eqn.ctx.xla_metadata or None
+
+
+def settings_of(eqn: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    """Restores the mesh and the other settings that an equation was traced under."""
+    return eqn.ctx.manager
+
+
+def origin_of(body: ClosedJaxpr) -> tuple[str, str]:
+    """The name of the function that a body was traced from, and its file."""
+    return body.jaxpr.debug_info.func_name, body.jaxpr.debug_info.func_filename or ""
+
+
+def is_plain_jit(eqn: JaxprEqn) -> bool:
+    """Whether this is a jit that asks for no sharding, layout, placement or compiler option."""
+    if eqn.primitive.name != "jit":
+        return False
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    options = (*eqn.params["in_layouts"], *eqn.params["out_layouts"], *eqn.params["compiler_options_kvs"])
+    is_unsharded = all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
+    return is_unsharded and not any((*options, *placement(eqn)))
+
+
+def allows_custom_derivative(program: ClosedJaxpr) -> bool:
+    allowed = ("DebugEffect", "OrderedDebugEffect", "NamedAxisEffect")
+    return all(type(effect).__name__ in allowed for effect in program.effects)
+
+
+def params_of_values(eqn: JaxprEqn) -> dict[str, Any]:
+    """Without those that matter only to grad and vmap, and that are new objects in every trace."""
+    rules = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule", "policy", "hijax")
+    has_rules = eqn.primitive.name in (
+        "custom_jvp_call",
+        "custom_vjp_call",
+        "custom_vmap_call",
+        "name",
+        "remat2",
+    )
+    return {key: value for key, value in eqn.params.items() if not (has_rules and key in rules)}
 
 
 def as_classic(eqn: JaxprEqn) -> JaxprEqn:

@@ -30,7 +30,7 @@ def imported_names(path):
 @pytest.mark.parametrize("package", FORBIDDEN)
 def test_imports_run_one_way_and_keep_to_public_jax(package):
     for path in (ROOT / package).rglob("*.py"):
-        legacy = () if path.name == "jax_compat.py" else ("jax.core", "jax.interpreters")
+        legacy = () if path.name == "jax_compat.py" else ("jax.core", "jax.extend", "jax.interpreters")
         for name in imported_names(path):
             assert not name.startswith(("jax._src", *legacy, *FORBIDDEN[package])), f"{path} imports {name}"
 

@@ -9,7 +9,6 @@ import numpy as np
 from fusion_rules.graph.graph import Node
 from fusion_rules.graph.sources import mention
 from fusion_rules.rewriting.rules import guard
-from jaxops.elementwise.reals import exact_quotient
 
 # Trained weights that were once stored in 16 bits can be this coarse in no filter, not even by chance.
 _HANDMADE_BITS = 14
@@ -44,8 +43,8 @@ def precision_allows(anchor: Node) -> str | None:
     return f"{mention(anchor)} asks for the highest precision or an algorithm, and this would add roundings"
 
 
-def scaled_sums(sums: jax.Array, scale: np.ndarray, largest_term: int) -> jax.Array:
-    """`sums * scale`, for sums of integers that were each meant to be scaled.
+def as_ratio(scale: np.ndarray, largest_term: int) -> tuple[np.ndarray, np.ndarray]:
+    """A numerator and a denominator, to scale sums of integers that were each meant to be scaled.
 
     255 times the float nearest 1/255 is exactly 1, so the sums were whole. Only dividing keeps them so.
     """
@@ -54,5 +53,4 @@ def scaled_sums(sums: jax.Array, scale: np.ndarray, largest_term: int) -> jax.Ar
         ratio = Fraction(float(each)).limit_denominator(largest_term)
         if ratio != float(each) and scale.dtype.type(ratio) == each:
             numerators[index], denominators[index] = ratio.numerator, ratio.denominator
-    product = sums * numerators
-    return product if (denominators == 1).all() else exact_quotient(product, denominators)
+    return numerators, denominators

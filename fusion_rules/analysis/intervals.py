@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.graph import Graph, Node, Value, once_per_sweep
 from jaxops.core.casting import is_float, is_integer
 from jaxops.core.post_ops import Step
 
@@ -38,10 +38,15 @@ def interval_of(value: Value, depth: int = _MAX_DEPTH) -> Interval:
     node = value.producer
     if node is None or not depth:
         return None
-    known = node.graph.notes.setdefault("intervals", {})
+    known = _known_intervals(node.graph)
     if node not in known:
         known[node] = _of_node(node, lambda operand: interval_of(operand, depth - 1))
     return known[node]
+
+
+@once_per_sweep
+def _known_intervals(graph: Graph) -> dict[Node, Interval]:
+    return {}
 
 
 def _of_node(node: Node, of: Callable[[Value], Interval]) -> Interval:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import jax
-from jax.extend.core import jaxpr_as_fun
 
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Group, Node, Value, run_nodes
@@ -11,6 +10,7 @@ from jaxops.resizing.fused_resize import fused_resize
 from jaxops.resizing.lowering import why_not_post_op
 from jaxops.resizing.primitive import resized_type
 from jaxops.resizing.resampling import Resampling
+from layouts.jax_compat import jaxpr_as_fun
 
 
 def resize_then(

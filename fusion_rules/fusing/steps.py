@@ -12,7 +12,7 @@ from fusion_rules.analysis import recognition
 from fusion_rules.fusing.kernels import kernel_for
 from fusion_rules.graph import views
 from fusion_rules.graph.equations import ANCHORS
-from fusion_rules.graph.graph import Group, Node, Value
+from fusion_rules.graph.graph import Graph, Group, Node, Value, once_per_sweep
 from fusion_rules.graph.sources import label_of
 from jaxops.core.casting import is_float
 
@@ -101,9 +101,17 @@ def steps_at(node: Node) -> list[FusionStep]:
         return []
     if not node.output.is_activation or not node.output.ndim:
         return []
-    if "steps" not in node.notes:
-        node.notes["steps"] = sorted(_steps_at(node), key=_host_priority, reverse=True)
-    return node.notes["steps"]
+    known = _known_steps(node.graph)
+    if node not in known:
+        known.clear()
+        known[node] = sorted(_steps_at(node), key=_host_priority, reverse=True)
+    return known[node]
+
+
+@once_per_sweep
+def _known_steps(graph: Graph) -> dict[Node, list[FusionStep]]:
+    """For the node that the sweep is at, since each fusion rule asks."""
+    return {}
 
 
 def _host_priority(step: FusionStep) -> tuple[bool, tuple[int, ...]]:

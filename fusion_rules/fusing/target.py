@@ -7,6 +7,7 @@ import jax
 
 from fusion_rules.fusing.kernels import LayerKernel, kernel_for, later_pass
 from fusion_rules.fusing.layers import Anchor, as_anchor
+from fusion_rules.fusing.planning import Regions
 from fusion_rules.graph.equations import mesh_of
 from fusion_rules.graph.graph import Graph, Node
 from fusion_rules.graph.sources import label_of
@@ -66,4 +67,4 @@ class Target:
 
 
 def _pool_of(node: Node) -> Anchor | None:
-    return node.graph.notes.get("pools", {}).get(node)
+    return node.graph.remembered.get(Regions, {}).get(node)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from fusion_rules.graph.fingerprint import fingerprint
 from fusion_rules.graph.graph import Node
 from layouts import jax_compat
+from layouts.jax_compat import ClosedJaxpr, Jaxpr, JaxprEqn
 
 Result = TypeVar("Result")
 
@@ -47,7 +47,7 @@ def inside(node: Node, action: Callable[[], Result]) -> Result:
         return action()
     # Only shard_map itself can set up its mesh, its axis names and its checks.
     results: list[Result] = []
-    with node.eqn.ctx.manager:
+    with jax_compat.settings_of(node.eqn):
         jax.make_jaxpr(_shard_map(node, lambda: results.append(action()), (), None))()
     return results.pop()
 

@@ -5,12 +5,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 import jaxops
 import layouts
 from jaxops.core.post_ops import ELEMENTWISE, ElementwiseOp, NotElementwise, PostOps
-from layouts.jax_compat import ShapedArray, as_classic, placement
+from layouts.jax_compat import (
+    Jaxpr,
+    JaxprEqn,
+    ShapedArray,
+    as_classic,
+    jaxprs_in_params,
+    origin_of,
+    primitives,
+    settings_of,
+)
 
 # The ops that do a network's real work, with the word that reports use for each.
 ANCHORS = {
@@ -40,7 +48,7 @@ def name_of(eqn: JaxprEqn) -> str:
         return f"jaxops.{op.name}"
     if eqn.primitive.name in CUSTOM_DERIVATIVES or eqn.primitive.name == "jit":
         body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-        name = body.jaxpr.debug_info.func_name
+        name = origin_of(body)[0]
         if is_from_library(body) and _is_one_op(eqn, name):
             return name
     return eqn.primitive.name
@@ -59,7 +67,7 @@ def _is_one_op(call: JaxprEqn, name: str) -> bool:
 
 def is_from_library(body: Any) -> bool:
     """Whether this is the jaxpr of a function that JAX or jaxops defines, as opposed to the user."""
-    return (body.jaxpr.debug_info.func_filename or "").startswith(LIBRARY_FOLDERS)
+    return origin_of(body)[1].startswith(LIBRARY_FOLDERS)
 
 
 def nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -83,27 +91,15 @@ def as_post_ops(eqn: JaxprEqn) -> PostOps | None:
     if eqn.primitive.name in ("broadcast_in_dim", "reshape"):
         return None
     try:
-        with eqn.ctx.manager:
+        with settings_of(eqn):
             return PostOps.from_equation(eqn)
     except NotElementwise:
         return None
 
 
 def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
-    with eqn.ctx.manager:
+    with settings_of(eqn):
         return jax.sharding.get_abstract_mesh()
-
-
-def is_plain_jit(eqn: JaxprEqn) -> bool:
-    """Whether this is a jit that asks for no sharding, layout, placement or compiler option."""
-    params = eqn.params
-    return (
-        eqn.primitive.name == "jit"
-        and all(type(each).__name__ == "UnspecifiedValue" for each in params["in_shardings"])
-        and all(type(each).__name__ == "UnspecifiedValue" for each in params["out_shardings"])
-        and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
-        and not any(placement(eqn))
-    )
 
 
 def is_plain_transfer(eqn: JaxprEqn) -> bool:

@@ -5,18 +5,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from layouts import jax_compat
-
-# These matter only to grad and vmap, and are new objects in every trace.
-_TRANSFORMATION_PARAMS = {
-    "custom_jvp_call": ("jvp_jaxpr_fun", "hijax"),
-    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees", "hijax"),
-    "custom_vmap_call": ("rule",),
-    "name": ("hijax",),
-    "remat2": ("policy", "hijax"),
-}
+from layouts.jax_compat import ClosedJaxpr, Jaxpr, Literal
 
 
 def fingerprint(program: ClosedJaxpr) -> Hashable:
@@ -50,8 +41,7 @@ class _Fingerprints:
             return (atom.aval, _of_array(atom.val)) if isinstance(atom, Literal) else places[atom]
 
         for index, eqn in enumerate(map(jax_compat.as_classic, jaxpr.eqns)):
-            ignored = _TRANSFORMATION_PARAMS.get(eqn.primitive.name, ())
-            params = [(key, self._of_param(each)) for key, each in eqn.params.items() if key not in ignored]
+            params = [(key, self._of_param(each)) for key, each in jax_compat.params_of_values(eqn).items()]
             parts.append((eqn.primitive, eqn.ctx, tuple(map(read, eqn.invars)), tuple(sorted(params))))
             places.update((var, (index, result)) for result, var in enumerate(eqn.outvars))  # type: ignore[misc]
         return (*parts, tuple(map(read, jaxpr.outvars)))

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn
-from jax.extend.source_info_util import SourceInfo
 
 from fusion_rules.graph import constants, equations, nan_check
 from jaxops.core.post_ops import PostOps
+from layouts import jax_compat
+from layouts.jax_compat import ClosedJaxpr, JaxprEqn, SourceInfo, source_info_util
 
 if TYPE_CHECKING:
     from fusion_rules.fusing.layers import Anchor
     from fusion_rules.fusing.target import Target
     from fusion_rules.graph.storage import Storage
     from layouts import Layout
+
+Result = TypeVar("Result")
 
 
 class Value:
@@ -128,7 +129,6 @@ class Node:
         self.group: Group | None = None
         self.layer: Anchor | None = None  # set if the node will run as a layer kernel
         self.position: tuple[int, ...] = ()  # sorts in program order
-        self.notes: dict[str, Any] = {}  # where patterns share work during one visit
         self.replaced_by: list[Node] | None = None  # empty once the node is removed
         graph.root.created.append(self)
         for value in inputs:
@@ -207,7 +207,7 @@ class Graph:
         self.is_changed = False
         self.has_layers = False
         self.checked: list[Value] = []  # a NaN in one of these makes `original` run instead
-        self.notes: dict[str, Any] = {}  # where patterns share work during one sweep
+        self.remembered: dict[Callable[..., Any], Any] = {}  # for `once_per_sweep`
         self.root: Graph = parent.root if parent else self
         self.network_flags: set[str] = parent.network_flags if parent else set()
         self.flattened_ops: dict[Any, PostOps | None] = {}  # Flattening an op of jaxops takes a trace.
@@ -229,14 +229,13 @@ class Graph:
     def sweep(self) -> Iterator[Node]:
         """Each node in program order, the nodes that replace one meanwhile included."""
         pending = self.live_nodes()[::-1]
-        self.notes.clear()
+        self.remembered.clear()
         for position, node in enumerate(self.nodes):
             node.position = (position,)
         while pending:
             node = pending.pop()
             if node.replaced_by is None:
                 yield node
-                node.notes.clear()
             pending.extend(reversed(node.replaced_by or ()))
 
     def live_nodes(self) -> list[Node]:
@@ -296,6 +295,17 @@ class Graph:
             vars(each).clear()
 
 
+def once_per_sweep(function: Callable[[Graph], Result]) -> Callable[[Graph], Result]:
+    """For a fact about a whole graph that patterns ask for at every node."""
+
+    def remembering(graph: Graph) -> Result:
+        if function not in graph.remembered:
+            graph.remembered[function] = function(graph)
+        return graph.remembered[function]
+
+    return remembering
+
+
 def inherit_activation(node: Node) -> None:
     """What an anchor computes, or anything computes from an activation, is one too."""
     derived = node.name in equations.ANCHORS or any(value.is_activation for value in node.inputs)
@@ -306,7 +316,10 @@ def inherit_activation(node: Node) -> None:
 def _run(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     """Binds the equation under the source line, name scope and settings that it was traced with."""
     names = source_info_util.current_name_stack() + node.source_info.name_stack
-    with source_info_util.user_context(node.source_info.traceback, name_stack=names), node.eqn.ctx.manager:
+    with (
+        source_info_util.user_context(node.source_info.traceback, name_stack=names),
+        jax_compat.settings_of(node.eqn),
+    ):
         results = node.rebind(*operands)
     return [results] if len(node.outputs) == 1 else results
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from layouts.jax_compat import ClosedJaxpr, jaxpr_as_fun
 
 
 def unless_nan(

@@ -5,15 +5,13 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
-from jax.extend.source_info_util import SourceInfo
 
 from fusion_rules.graph import equations
 from fusion_rules.graph.bodies import Body, bodies_of, inside
 from fusion_rules.graph.graph import Graph, Node, Value
 from fusion_rules.graph.roles import mark_activations
 from layouts import jax_compat
+from layouts.jax_compat import ClosedJaxpr, JaxprEqn, Literal, SourceInfo, source_info_util
 
 
 def read_program(program: ClosedJaxpr, inputs: list[Value], graph: Graph) -> Graph:
@@ -35,7 +33,7 @@ def trace_replacement(old: Node, function: Callable[..., Any], inputs: Sequence[
                 results[index] = jax_compat.with_weak_type(array, value.aval.weak_type)
         return results
 
-    with old.eqn.ctx.manager, source_info_util.reset_name_stack():
+    with jax_compat.settings_of(old.eqn), source_info_util.reset_name_stack():
         return jax.make_jaxpr(typed)(*(value.aval for value in inputs))
 
 
@@ -81,7 +79,7 @@ def _read(
     for eqn in map(jax_compat.as_classic, program.jaxpr.eqns):
         operands, source_info = list(map(read, eqn.invars)), locate(eqn)
         is_entered = not whole and equations.name_of(eqn) == eqn.primitive.name
-        if is_entered and not graph.keeps_jits and equations.is_plain_jit(eqn):
+        if is_entered and not graph.keeps_jits and jax_compat.is_plain_jit(eqn):
             inner, names = eqn.params["jaxpr"], source_info.name_stack.extend(f"jit({eqn.params['name']})")
             # A library's function is traced once, so the user's lines in its body are of the first call.
             within = partial(_within, source_info.replace(name_stack=names), equations.is_from_library(inner))

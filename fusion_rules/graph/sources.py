@@ -5,10 +5,9 @@ import os
 import sysconfig
 from typing import Any
 
-from jax.extend import source_info_util
-
 from fusion_rules.graph.equations import ANCHORS, LIBRARY_FOLDERS
 from fusion_rules.graph.graph import Node
+from layouts.jax_compat import origin_of, source_info_util
 
 _FRAMEWORK = (*LIBRARY_FOLDERS, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
@@ -45,7 +44,7 @@ def label_of(node: Node) -> str:
     if node.name.startswith("jaxops."):
         return repr(node.params["op"].function)
     if body := node.params.get("call_jaxpr"):
-        return body.jaxpr.debug_info.func_name
+        return origin_of(body)[0]
     return node.name
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from fusion_rules.graph import equations
 from fusion_rules.graph.fingerprint import fingerprint
 from layouts import jax_compat
+from layouts.jax_compat import ClosedJaxpr, Jaxpr, JaxprEqn
 
 
 @dataclass(frozen=True)
@@ -42,5 +42,5 @@ def _compiled(key: _Key) -> Callable[..., list[Any]]:
 def _can_compile(eqn: JaxprEqn) -> bool:
     """Callbacks are new in every trace, and a placement means something else inside jit."""
     if eqn.primitive.name in ("jit", "device_put"):
-        return equations.is_plain_jit(eqn) or equations.is_plain_transfer(eqn)
+        return jax_compat.is_plain_jit(eqn) or equations.is_plain_transfer(eqn)
     return "callback" not in eqn.params

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from fusion_rules.fusing.target import Target
 from fusion_rules.graph.graph import Graph, Value
 from fusion_rules.graph.reading import read_program
 from layouts import Layout, jax_compat
 from layouts.arrays import as_array, is_foreign_array, pillow_modes
+from layouts.jax_compat import ClosedJaxpr
 
 
 class ChangesArguments(ValueError):

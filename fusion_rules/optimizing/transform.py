@@ -37,8 +37,6 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-# The effects that JAX allows inside a custom derivative.
-_HARMLESS_EFFECTS = frozenset({"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"})
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Optimization:
             )
 
     def engine(self, traced: Traced, records: list[Record] | None = None) -> Engine:
-        has_effects = any(type(each).__name__ not in _HARMLESS_EFFECTS for each in traced.program.effects)
+        has_effects = not jax_compat.allows_custom_derivative(traced.program)
         reason = "the function has side effects, so its derivatives cannot come from a second copy of it"
         return Engine(self.rules, reason if has_effects else None, records)
 

@@ -16,7 +16,7 @@ from fusion_rules.fusing.finding import LAYER_DTYPES
 from fusion_rules.fusing.layers import ANCHOR_NAMES, INTEGER_NAMES, Anchor, as_anchor
 from fusion_rules.fusing.planning import Regions
 from fusion_rules.fusing.units import LayerUnit, View
-from fusion_rules.graph.graph import Graph, Node
+from fusion_rules.graph.graph import Graph, Node, once_per_sweep
 from fusion_rules.graph.sources import label_of, mention
 from fusion_rules.graph.storage import storage_of
 from fusion_rules.rewriting.patterns import Match, Pattern, pattern
@@ -58,10 +58,9 @@ def _anchors(node: Node) -> Iterator[Match]:
         yield Match([node], {"node": node, "anchor": as_anchor(node)})
 
 
+@once_per_sweep
 def has_integer_layers(graph: Graph) -> bool:
-    if "has_integer_layers" not in graph.notes:
-        graph.notes["has_integer_layers"] = any(node.name in INTEGER_NAMES for node in graph.nodes)
-    return graph.notes["has_integer_layers"]
+    return any(node.name in INTEGER_NAMES for node in graph.nodes)
 
 
 @guard
@@ -110,15 +109,12 @@ def why_no_layer(node: Node, anchor: Anchor | str) -> str | None:
     return None
 
 
+@once_per_sweep
 def _shards_only_batches(graph: Graph) -> bool:
     """Any array may end up in a region, whose layout must not cut across shards."""
-    if "shards_only_batches" not in graph.notes:
-        values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
-        arrays = (value.aval for value in values if isinstance(value.aval, ShapedArray))
-        graph.notes["shards_only_batches"] = not any(
-            any(aval.sharding.spec.partitions[1:]) for aval in arrays
-        )
-    return graph.notes["shards_only_batches"]
+    values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+    arrays = (value.aval for value in values if isinstance(value.aval, ShapedArray))
+    return not any(any(aval.sharding.spec.partitions[1:]) for aval in arrays)
 
 
 @guard
@@ -209,17 +205,15 @@ def _use_winograd(node: Node, tile: int) -> None:
 @pattern()
 def _region_news(node: Node) -> Iterator[Match]:
     graph = node.graph
-    if graph.has_layers:
-        if "regions" not in graph.notes:
-            graph.notes["regions"] = _sentences(graph)
-        if sentences := graph.notes["regions"].get(node):
-            yield Match([node], {"sentence": "; ".join(sentences)})
+    if graph.has_layers and (sentences := _sentences(graph).get(node)):
+        yield Match([node], {"sentence": "; ".join(sentences)})
 
 
+@once_per_sweep
 def _sentences(graph: Graph) -> dict[Node, list[str]]:
     regions = Regions(graph)
     # A reduction over a whole image becomes a layer only by joining a region.
-    graph.notes["pools"] = {
+    graph.remembered[Regions] = {
         unit.nodes[0]: unit.anchor
         for unit in regions.units
         if isinstance(unit, LayerUnit) and not unit.weights

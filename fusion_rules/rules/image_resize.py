@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr
 
 from fusion_rules.graph.equations import nested_equations
 from fusion_rules.graph.fingerprint import fingerprint
@@ -27,6 +26,8 @@ from fusion_rules.rules.resize_input import can_read_through
 from jaxops.conventions import jax_resize
 from jaxops.core.casting import is_float
 from jaxops.resizing.limits import MAX_LENGTH
+from layouts import jax_compat
+from layouts.jax_compat import Jaxpr
 
 _MAX_VMAPS = 3
 _MAX_SHAPES = 8
@@ -78,7 +79,7 @@ def _prove(node: Node) -> Call | None:
         for depth, axis in reversed(list(enumerate(mapped))):
             function = jax.vmap(function, axis - depth, axis - depth)
         try:
-            with node.eqn.ctx.manager:
+            with jax_compat.settings_of(node.eqn):
                 call, *moves = jax.make_jaxpr(function)(*body.in_avals).jaxpr.eqns
         except (TypeError, ValueError):  # This guess is no valid call.
             continue

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 
 from layouts import jax_compat
-from layouts.jax_compat import ShapedArray
+from layouts.jax_compat import ClosedJaxpr, JaxprEqn, Literal, Primitive, ShapedArray
 
 # Primitives that map each element on its own. A kernel may still lack code for one at some dtype.
 ELEMENTWISE = frozenset(

@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from jaxops.core.casting import is_float, saturating_cast
 from jaxops.core.post_ops import ElementwiseOp
@@ -19,7 +18,7 @@ from jaxops.elementwise import reals
 from jaxops.elementwise.integers import Integer
 from jaxops.quantization.params import QParams
 from layouts import Layout, jax_compat
-from layouts.jax_compat import ShapedArray
+from layouts.jax_compat import ClosedJaxpr, ShapedArray
 
 MAX_FAST_LANES = 8  # XLA vectorizes well across blocks up to this size
 

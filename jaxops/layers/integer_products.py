@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 
 from jaxops.core.derivatives import jvp_of, transpose_of
 from layouts import jax_compat
+from layouts.jax_compat import Primitive
 
 
 def in_float64(convolve: Callable[..., jax.Array], x: jax.Array, weights: jax.Array) -> jax.Array:

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxops.core.derivatives import jvp_of, transpose_of
 from jaxops.core.post_ops import PostOps
@@ -18,7 +17,7 @@ from jaxops.resizing.lowering import lower_resize, register_kernels
 from jaxops.resizing.primitive import resize_p, resized_type
 from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
-from layouts.jax_compat import ShapedArray
+from layouts.jax_compat import ClosedJaxpr, ShapedArray, jaxpr_as_fun
 
 
 def fused_resize(

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 
 from jaxops.codegen.post_op_emitter import why_no_code
 from jaxops.codegen.values import DTYPES
@@ -17,7 +16,7 @@ from jaxops.resizing.resampling import Resampling
 from jaxops.runtime import platforms
 from jaxops.runtime.sharding import Spec, Spread, broadcast_spec
 from layouts import jax_compat
-from layouts.jax_compat import LoweringContext, ShapedArray
+from layouts.jax_compat import LoweringContext, Primitive, ShapedArray
 
 
 def why_not_post_op(post_ops: PostOps) -> str | None:

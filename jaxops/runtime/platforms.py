@@ -4,7 +4,6 @@ import functools
 import logging
 
 import jax
-from jax.extend.backend import backends
 
 from jaxops.codegen.targets import host_target
 from jaxops.resizing.kernels.cpu.kernel import resize_kernel
@@ -17,6 +16,7 @@ from jaxops.runtime.cuda import calls as cuda_runtime
 from jaxops.runtime.cuda import driver
 from jaxops.runtime.ffi_target import Keep
 from layouts import jax_compat
+from layouts.jax_compat import backends
 
 KERNEL_PLATFORMS = ("cpu", "cuda")
 MAX_INPUTS = ffi_layout.MAX_BUFFERS - 3  # leaves room for the result, and a layer's scale and second weights

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from layouts import jax_compat
+from layouts.jax_compat import ClosedJaxpr, jaxpr_as_fun
 
 
 def nan_addend(program: ClosedJaxpr, *operands: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from jax import lax
 
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node
+from fusion_rules.graph.shapes import placed
 from fusion_rules.int8.layers import why_not_weighted
 from jaxops.core.casting import is_float
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
@@ -126,11 +127,8 @@ def _in_windows(mask: Mask, shape: Any, window: Any, strides: Any, padding: Any,
 
 
 def _moved(node: Node, *masks: Mask) -> Mask:
-    if node.name == "transpose":
-        return masks[0].transpose(node.params["permutation"])
     if (moved := views.moved_axes(node)) is not None:
-        lengths = {after: masks[0].shape[before] for before, after in moved.items()}
-        return masks[0].reshape([lengths.get(axis, 1) for axis in range(node.output.ndim)])
+        return placed(masks[0], moved, node.output.ndim)
 
     def marked(mask: Mask, like: Any) -> jax.Array:
         values = 0 if mask is None else jnp.where(mask, np.nan, 0)

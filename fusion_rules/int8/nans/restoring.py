@@ -19,6 +19,7 @@ from fusion_rules.int8.nans.addend import nan_addend
 from fusion_rules.int8.nans.masks import Mask, mask_rule
 from fusion_rules.int8.placement import SELECTIONS
 from jaxops.core.casting import is_float
+from layouts import jax_compat
 
 _CONVERSIONS = ("jaxops.quantize", "jaxops.dequantize")
 
@@ -100,7 +101,7 @@ class _Stretches:
             return jnp.where(masks[value], floats.get(value, np.nan), -0.0).astype(value.dtype)
 
         assert value.producer is not None and is_float(value.dtype)
-        with value.producer.eqn.ctx.manager:
+        with jax_compat.settings_of(value.producer.eqn):
             return sources, jax.make_jaxpr(addend)(*(each.aval for each in sources))
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fusion_rules.analysis.dequantization import Dequantization, as_dequantization
-from fusion_rules.analysis.exactness import scaled_sums
+from fusion_rules.analysis.exactness import as_ratio
 from fusion_rules.fusing.layers import Anchor, as_anchor
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
@@ -181,10 +181,12 @@ def past_product(node: Node, dequantization: Dequantization, weights: Weights) -
     scale, zero_point = (each.item() for each in dequantization.constants)
     sums = integer_product(node, dequantization.integers(), weights.integers, int(zero_point))
     result, place = sums.astype(np.float32), (output_axes(node)[1], sums.ndim)
-    if np.all(np.frexp(weights.scale)[0] == 0.5):
-        result = scaled_sums(result * along(weights.scale, *place), np.asarray(scale, np.float32), 255)
-    else:
-        result *= along((weights.scale * scale).astype(np.float32), *place)
+    numerator, denominator = scale, 1.0
+    if np.all(np.frexp(weights.scale)[0] == 0.5):  # so that the sums may have been exact
+        numerator, denominator = map(float, as_ratio(np.asarray(scale, np.float32), 255))
+    result *= along((weights.scale * numerator).astype(np.float32), *place)
+    if denominator != 1:
+        result /= denominator
     if np.any(weights.scale * scale < 0):
         result = jax.numpy.where(sums == 0, 0, result)  # A sum of zeros is +0.
     return result.astype(node.output.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fusion_rules.analysis.dequantization import Dequantization
 from fusion_rules.analysis.intervals import interval_of
 from fusion_rules.graph.equations import nested_equations
-from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.graph import Graph, Node, Value, once_per_sweep
 from fusion_rules.rewriting.patterns import Match, pattern
 from fusion_rules.rewriting.rules import Rule, Stage, guard
 
@@ -23,12 +23,11 @@ def nan_can_be_kept(dequantizations: list[Dequantization], node: Node) -> str | 
     return None
 
 
+@once_per_sweep
 def _can_run_again(graph: Graph) -> bool:
     """Devices would disagree on whether to, so one could wait forever in a collective."""
-    if "can_run_again" not in graph.notes:
-        eqns = nested_equations(graph.original.jaxpr)
-        graph.notes["can_run_again"] = not any(eqn.effects or "axis_name" in eqn.params for eqn in eqns)
-    return graph.notes["can_run_again"]
+    eqns = nested_equations(graph.original.jaxpr)
+    return not any(eqn.effects or "axis_name" in eqn.params for eqn in eqns)
 
 
 @pattern("jaxops.fake_quantize")

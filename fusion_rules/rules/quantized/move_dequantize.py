@@ -12,12 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
 from fusion_rules.analysis import recognition
 from fusion_rules.analysis.constant_moves import CONSTANT_MOVES
 from fusion_rules.analysis.dequantization import Dequantization, as_dequantization
-from fusion_rules.analysis.exactness import scaled_sums
+from fusion_rules.analysis.exactness import as_ratio
 from fusion_rules.analysis.recognition import RELU, Bounds
 from fusion_rules.graph import views
 from fusion_rules.graph.equations import RESIZES
@@ -28,8 +27,10 @@ from fusion_rules.rewriting.rules import Guard, Rule, Stage, rule
 from fusion_rules.rules.quantized import move_guards as guards
 from fusion_rules.rules.quantized.keep_nan import nan_can_be_kept
 from jaxops.core.casting import saturating_cast
+from jaxops.elementwise.reals import exact_quotient
 from jaxops.layers.integer_pool import integer_pool
 from jaxops.resizing.primitive import resize_p
+from layouts.jax_compat import jaxpr_as_fun
 
 _CLAMPS = (*recognition.ONE_SIDED_CLAMPS, "relu6", "clip", "clamp", "jaxops.activation")
 
@@ -140,8 +141,10 @@ def past_average_pool(dequantization: Dequantization, node: Node) -> jax.Array:
     # The whole part comes off exactly, so that a large zero point takes no digits with it.
     for part in (np.rint(zero_point), zero_point - np.rint(zero_point)):
         sums = sums - part * math.prod(node.params["window_dimensions"]) if part.any() else sums
-    largest = 256**dequantization.integer_dtype.itemsize - 1
-    return scaled_sums(sums, scale, largest).astype(dequantization.dtype)
+    numerator, denominator = as_ratio(scale, 256**dequantization.integer_dtype.itemsize - 1)
+    result = sums * numerator
+    result = result if np.all(denominator == 1) else exact_quotient(result, denominator)
+    return result.astype(dequantization.dtype)
 
 
 def _of_clamp(is_relu: bool, node: Node) -> Iterator[Match]:
