@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules.graph.graph import Graph, Node, Value, once_per_sweep
+from fusion_rules.graph.primitives import KEEPS_RANGE
 from jaxops.core.casting import is_float, is_integer
 from jaxops.core.post_ops import Step
 
@@ -14,7 +15,6 @@ from jaxops.core.post_ops import Step
 Interval = tuple[float, float] | None
 
 _MAX_DEPTH = 48
-_SELECTIONS = frozenset("broadcast_in_dim concatenate pad reshape rev slice split squeeze transpose".split())  # noqa: SIM905
 _SUMS = ("reduce_sum", "reduce_window_sum")
 # Each takes its extremes at the ends of its operands' intervals.
 _MONOTONE: dict[str, Callable[..., Any]] = {
@@ -57,7 +57,7 @@ def _of_node(node: Node, of: Callable[[Value], Interval]) -> Interval:
     if node.post_ops:
         inputs = list(map(of, node.inputs))
         return node.post_ops.interpret(inputs, lambda each: _of_numbers(each.value, each.dtype), _of_step)
-    if node.name in _SELECTIONS:
+    if node.name in KEEPS_RANGE:
         return _hull(map(of, node.inputs))
     if node.name in _SUMS and isinstance(count := node.inputs[0].size, int) and (terms := of(node.inputs[0])):
         return _of_numbers([0, *np.multiply(terms, count)], node.output.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import ONE_SIDED_CLAMPS
 from jaxops.core.casting import is_float
 from jaxops.core.post_ops import Step
 from jaxops.elementwise.activations import Activation
@@ -82,7 +83,6 @@ class Bounds(NamedTuple):
         return Bounds(*(min(max(bound, low), high) for bound in self))
 
 
-ONE_SIDED_CLAMPS = ("max", "min", "relu", "jaxops.maximum", "jaxops.minimum")
 RELU, RELU6 = Bounds(0), Bounds(0, 6)
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fusion_rules.fusing.frames import Frame
 from fusion_rules.fusing.layers import REDUCTIONS, Anchor, global_pool
 from fusion_rules.fusing.units import Chain, Concatenation, Elementwise, LayerUnit, Read, Resize, Unit, View
-from fusion_rules.graph.equations import RESIZES
 from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.primitives import RESIZES
 from jaxops.codegen.values import BF16, DTYPES, F16, F32
 
 LAYER_DTYPES = (F32, F16, BF16)

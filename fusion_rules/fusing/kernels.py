@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from fusion_rules.graph import views
-from fusion_rules.graph.equations import RESIZES
 from fusion_rules.graph.graph import Group, Node
+from fusion_rules.graph.primitives import RESIZES
 from fusion_rules.graph.sources import label_of
 from jaxops.resizing.lowering import why_no_kernel, why_not_post_op
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from fusion_rules.analysis import recognition
 from fusion_rules.fusing.kernels import kernel_for
 from fusion_rules.graph import views
-from fusion_rules.graph.equations import ANCHORS
 from fusion_rules.graph.graph import Graph, Group, Node, Value, once_per_sweep
+from fusion_rules.graph.primitives import ANCHORS
 from fusion_rules.graph.sources import label_of
 from jaxops.core.casting import is_float
 

@@ -10,17 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules.graph import equations
+from fusion_rules.graph.primitives import COMPUTABLE
 from fusion_rules.graph.shapes import placed
 from layouts import jax_compat
 
 if TYPE_CHECKING:
     from fusion_rules.graph.graph import Node, Value
 
-# Beside elementwise ops, these give the same result on every run and platform. Others are never run early.
-_COMPUTABLE = frozenset(equations.ANCHORS).union(
-    """broadcast_in_dim concatenate iota pad reduce_max reduce_min reduce_sum reorder reshape rev slice split
-    squeeze stack transpose""".split()  # noqa: SIM905
-)
 # JAX compiles each eager op for each new shape, which adds up over the layers of a network.
 _FLOAT_OPS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -52,8 +48,8 @@ def can_compute(node: Node) -> bool:
         return False
     if node.is_call:
         # A body that was typed for a mesh cannot run outside it.
-        return equations.mesh_of(node.eqn).empty and (node.name in _COMPUTABLE or node.post_ops is not None)
-    return node.name in _COMPUTABLE or node.post_ops is not None or equations.is_plain_transfer(node.eqn)
+        return equations.mesh_of(node.eqn).empty and (node.name in COMPUTABLE or node.post_ops is not None)
+    return node.name in COMPUTABLE or node.post_ops is not None or equations.is_plain_transfer(node.eqn)
 
 
 def identity_of(data: Any) -> Hashable:

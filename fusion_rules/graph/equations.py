@@ -8,6 +8,7 @@ import jax
 
 import jaxops
 import layouts
+from fusion_rules.graph.primitives import CUSTOM_DERIVATIVES, JITTED_ANCHORS
 from jaxops.core.post_ops import ELEMENTWISE, ElementwiseOp, NotElementwise, PostOps
 from layouts.jax_compat import (
     Jaxpr,
@@ -20,23 +21,6 @@ from layouts.jax_compat import (
     settings_of,
 )
 
-# The ops that do a network's real work, with the word that reports use for each.
-ANCHORS = {
-    "resize": "resize",
-    "fused_resize": "resize",
-    "_resize": "jax.image.resize",
-    "conv_general_dilated": "convolution",
-    "dot_general": "matmul",
-    "integer_convolution": "int8 convolution",
-    "integer_matmul": "int8 matmul",
-    "reduce_window_max": "max pool",
-    "reduce_window_min": "min pool",
-    "integer_pool": "integer pool",
-    "reduce_window_sum": "sum pool",
-}
-_JITTED_ANCHORS = ("_resize", "integer_pool")
-RESIZES = ("resize", "fused_resize")
-CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 LIBRARY_FOLDERS = tuple(
     os.path.dirname(package.__file__ or "") + os.sep for package in (jax, jaxops, layouts)
 )
@@ -56,7 +40,7 @@ def name_of(eqn: JaxprEqn) -> str:
 
 def _is_one_op(call: JaxprEqn, name: str) -> bool:
     """Whether users think of this call as one op, as they do of `jnp.clip`."""
-    if name in _JITTED_ANCHORS:
+    if name in JITTED_ANCHORS:
         return True
     # `jax.jit(jax.grad(lax.div))` is called "div" too, and rules would take it for the primitive.
     if name in ELEMENTWISE or hasattr(primitives, f"{name}_p"):

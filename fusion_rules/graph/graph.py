@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from fusion_rules.graph import constants, equations, nan_check
+from fusion_rules.graph import constants, equations, nan_check, primitives
 from jaxops.core.post_ops import PostOps
 from layouts import jax_compat
 from layouts.jax_compat import ClosedJaxpr, JaxprEqn, SourceInfo, source_info_util
@@ -308,7 +308,7 @@ def once_per_sweep(function: Callable[[Graph], Result]) -> Callable[[Graph], Res
 
 def inherit_activation(node: Node) -> None:
     """What an anchor computes, or anything computes from an activation, is one too."""
-    derived = node.name in equations.ANCHORS or any(value.is_activation for value in node.inputs)
+    derived = node.name in primitives.ANCHORS or any(value.is_activation for value in node.inputs)
     for value in node.outputs:
         value.is_activation = derived and not value.is_constant
 

@@ -5,8 +5,8 @@ This decides what a report counts, and which side of a matmul takes a scale. No 
 """
 
 from fusion_rules.graph.bodies import bodies_of
-from fusion_rules.graph.equations import ANCHORS
 from fusion_rules.graph.graph import Graph, Node, Value, inherit_activation
+from fusion_rules.graph.primitives import ANCHORS
 from fusion_rules.graph.shapes import long_axes
 from fusion_rules.graph.views import is_broadcast
 

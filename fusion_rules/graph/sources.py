@@ -5,8 +5,9 @@ import os
 import sysconfig
 from typing import Any
 
-from fusion_rules.graph.equations import ANCHORS, LIBRARY_FOLDERS
+from fusion_rules.graph.equations import LIBRARY_FOLDERS
 from fusion_rules.graph.graph import Node
+from fusion_rules.graph.primitives import ANCHORS
 from layouts.jax_compat import origin_of, source_info_util
 
 _FRAMEWORK = (*LIBRARY_FOLDERS, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")

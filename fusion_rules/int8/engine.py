@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fusion_rules.graph.graph import Graph
+from fusion_rules.graph.primitives import PRODUCTS
 from fusion_rules.graph.sources import mention, source_of
 from fusion_rules.int8 import ranges
 from fusion_rules.int8.layers import WeightedLayer, why_not_weighted
@@ -16,7 +17,6 @@ from fusion_rules.rewriting.rules import Stage
 from fusion_rules.rules.choose_layout import has_cpu_kernels
 from fusion_rules.rules.quantized.integer_layers import past_product, past_symbolic_product
 from jaxops.elementwise.quantizing import dequantize, quantize
-from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from jaxops.quantization.params import QParams
 from jaxops.quantization.tensor import QTensor
 
@@ -124,7 +124,7 @@ class Int8Engine(Simplifier):
                 )
             )
         for node in graph.all_nodes():
-            if node.name not in INTEGER_PRODUCTS or node.output.is_constant:
+            if node.name not in PRODUCTS or node.output.is_constant:
                 continue
             why = (
                 why_not_weighted(node) if node.graph is graph else "it is inside a loop, branch or shard_map"

@@ -12,9 +12,9 @@ import numpy as np
 from fusion_rules.fusing.finding import LAYER_DTYPES
 from fusion_rules.fusing.layers import as_anchor
 from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.primitives import PRODUCTS
 from fusion_rules.rules.choose_layout import fills_vectors
 from fusion_rules.rules.quantized.integer_layers import along, has_int8_kernel, output_axes, sums_fit
-from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from layouts import jax_compat
 
 _LARGEST_WEIGHT = 127
@@ -118,7 +118,7 @@ def why_not_weighted(node: Node) -> str | None:
 
 
 def weighted_layers(graph: Graph) -> list[WeightedLayer]:
-    products = (node for node in graph.live_nodes() if node.name in INTEGER_PRODUCTS)
+    products = (node for node in graph.live_nodes() if node.name in PRODUCTS)
     return [WeightedLayer(node) for node in products if not why_not_weighted(node)]
 
 

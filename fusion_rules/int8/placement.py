@@ -12,13 +12,9 @@ import numpy as np
 from fusion_rules.fusing.connected import components
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.primitives import SELECTIONS
 from fusion_rules.graph.reading import splice, trace_replacement
 from fusion_rules.int8.layers import WeightedLayer
-
-# These give the same integers whether their input is quantized or their result.
-SELECTIONS = frozenset(
-    "concatenate reduce_window_max reduce_window_min reshape rev slice squeeze transpose".split()  # noqa: SIM905
-)
 
 
 class Held(NamedTuple):

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fusion_rules.graph.equations import ANCHORS, CUSTOM_DERIVATIVES, name_of, nested_equations
+from fusion_rules.graph.equations import name_of, nested_equations
 from fusion_rules.graph.graph import Graph
+from fusion_rules.graph.primitives import ANCHORS, CUSTOM_DERIVATIVES
 from fusion_rules.graph.sources import label_of, source_of
 from fusion_rules.int8.optimization import Int8Optimization
 from fusion_rules.optimizing import tracing

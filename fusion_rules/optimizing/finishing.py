@@ -11,8 +11,8 @@ from fusion_rules.fusing.kernels import later_pass
 from fusion_rules.fusing.resize_groups import as_one_equation
 from fusion_rules.graph import views
 from fusion_rules.graph.bodies import inside, rebind_with_bodies
-from fusion_rules.graph.equations import RESIZES
 from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.primitives import RESIZES
 from fusion_rules.graph.reading import splice, trace_replacement
 from fusion_rules.graph.storage import storage_of
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import COMMUTATIVE
 from fusion_rules.graph.views import uniform_value
 from jaxops.core.casting import is_float
-
-_COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
 
 
 class Match(NamedTuple):
@@ -74,7 +73,7 @@ def op(name: str, /, *operands: Pattern | str | float, node: str | None = None) 
 
     def find(root: Node) -> Iterator[Match]:
         if root.name == name and len(root.inputs) == len(operands):
-            for inputs in [root.inputs, root.inputs[::-1]] if name in _COMMUTATIVE else [root.inputs]:
+            for inputs in [root.inputs, root.inputs[::-1]] if name in COMMUTATIVE else [root.inputs]:
                 yield from _match_all(operands, inputs, Match([root], {node: root} if node else {}))
 
     return Pattern(frozenset({name}), find)

@@ -17,6 +17,7 @@ import numpy as np
 from fusion_rules.graph.equations import nested_equations
 from fusion_rules.graph.fingerprint import fingerprint
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import READS_MEMORY
 from fusion_rules.graph.shapes import is_at_most
 from fusion_rules.graph.sources import mention
 from fusion_rules.graph.views import is_reshape
@@ -31,7 +32,6 @@ from layouts.jax_compat import Jaxpr
 
 _MAX_VMAPS = 3
 _MAX_SHAPES = 8
-_READ_FROM_MEMORY = ("conv_general_dilated", "dot_general", "resize", "_resize")
 
 
 class Call(NamedTuple):
@@ -162,7 +162,7 @@ def _fusing_reader(value: Value) -> Node | None:
     while values:
         for user in values.pop().users:
             if user.post_ops is None and not is_reshape(user):
-                if user.name not in _READ_FROM_MEMORY:
+                if user.name not in READS_MEMORY:
                     return user
             elif user not in seen:
                 seen.add(user)

@@ -9,38 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fusion_rules.graph import views
+from fusion_rules.graph import primitives, views
 from fusion_rules.graph.graph import Node
 from fusion_rules.graph.shapes import placed
 from fusion_rules.int8.layers import why_not_weighted
 from jaxops.core.casting import is_float
-from jaxops.layers.integer_products import INTEGER_PRODUCTS
 
 # Booleans that broadcast to a value's shape. A rule gets None for an operand that has no NaN.
 Mask = Any
-
-_STEPS = frozenset(
-    """abs add clamp convert_element_type copy cos erf erfc logistic max min mul neg sin square sub
-    tanh""".split()  # noqa: SIM905
-)
-# Their steps include a choice, a quotient or an exponential, which could do either on its own.
-_ACTIVATIONS = frozenset(
-    """celu elu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid logaddexp mish selu
-    softplus""".split()  # noqa: SIM905
-)
-_REDUCTIONS = ("reduce_max", "reduce_min", "reduce_sum")
-_POOLS = ("reduce_window_max", "reduce_window_min", "reduce_window_sum")
-_MOVES = (
-    "broadcast_in_dim",
-    "concatenate",
-    "pad",
-    "reshape",
-    "resize",
-    "rev",
-    "slice",
-    "squeeze",
-    "transpose",
-)
 
 
 def mask_rule(node: Node) -> Callable[..., Mask] | None:
@@ -50,13 +26,13 @@ def mask_rule(node: Node) -> Callable[..., Mask] | None:
     if jnp.finfo(node.output.dtype).maxexp < np.finfo(np.float32).maxexp:
         return None  # float16 overflows at everyday sizes.
     rule: Callable[..., Mask] | None = None
-    if node.name in INTEGER_PRODUCTS:
+    if node.name in primitives.PRODUCTS:
         rule = None if why_not_weighted(node) else _convolved if "padding" in node.params else _multiplied
-    elif node.name in _REDUCTIONS:
+    elif node.name in primitives.REDUCTIONS:
         rule = _reduced
-    elif node.name in _POOLS:
+    elif node.name in primitives.POOLS:
         rule = _pooled
-    elif node.name in _MOVES:
+    elif node.name in primitives.MOVES_NANS:
         rule = _moved if all(is_float(each.dtype) for each in node.inputs) else None
     elif _is_total(node):
         rule = _joined
@@ -71,8 +47,8 @@ def _is_total(node: Node) -> bool:
         return bool(node.params["y"] > 0)
     steps = node.post_ops.steps if node.post_ops else None
     return steps is not None and (
-        node.name in _ACTIVATIONS
-        or all(each.primitive.name in _STEPS and is_float(each.dtype) for each in steps)
+        node.name in primitives.NAN_SAFE_ACTIVATIONS
+        or all(each.primitive.name in primitives.NAN_SAFE_STEPS and is_float(each.dtype) for each in steps)
     )
 
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from fusion_rules.analysis.intervals import interval_of
 from fusion_rules.graph.graph import Graph, Node, Value
+from fusion_rules.graph.primitives import SELECTIONS
 from fusion_rules.graph.reading import splice, trace_replacement
 from fusion_rules.int8.nans.addend import nan_addend
 from fusion_rules.int8.nans.masks import Mask, mask_rule
-from fusion_rules.int8.placement import SELECTIONS
 from jaxops.core.casting import is_float
 from layouts import jax_compat
 

@@ -12,6 +12,7 @@ from fusion_rules.analysis.exactness import as_ratio
 from fusion_rules.fusing.layers import Anchor, as_anchor
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import PRODUCTS
 from fusion_rules.graph.shapes import long_axes, shape_with
 from fusion_rules.graph.sources import label_of, mention
 from fusion_rules.graph.storage import storage_of
@@ -67,7 +68,7 @@ def sums_fit(node: Node, anchor: Anchor) -> str | None:
     return f"the sums of {mention(node)} could overflow int32" if anchor.layer.terms > _MAX_TERMS else None
 
 
-@pattern(*INTEGER_PRODUCTS)
+@pattern(*PRODUCTS)
 def _of_dequantized(node: Node) -> Iterator[Match]:
     found = as_dequantization(node.inputs[0])
     if found and found.mask is None and found.integer_dtype.itemsize == 1:
@@ -230,7 +231,7 @@ def _before_widening(value: Value) -> tuple[Value, int] | None:
     return (value, zero_point) if limits.min <= zero_point <= limits.max else None
 
 
-@pattern(*INTEGER_PRODUCTS)
+@pattern(*PRODUCTS)
 def _of_integers(node: Node) -> Iterator[Match]:
     data, weights = _before_widening(node.inputs[0]), node.inputs[1]
     if not data or node.output.dtype != np.int32 or weights.dtype.kind not in "iu":

@@ -19,8 +19,8 @@ from fusion_rules.analysis.dequantization import Dequantization, as_dequantizati
 from fusion_rules.analysis.exactness import as_ratio
 from fusion_rules.analysis.recognition import RELU, Bounds
 from fusion_rules.graph import views
-from fusion_rules.graph.equations import RESIZES
 from fusion_rules.graph.graph import Node
+from fusion_rules.graph.primitives import CLAMPS, RESIZES
 from fusion_rules.graph.sources import label_of, mention
 from fusion_rules.rewriting.patterns import Match, Pattern, pattern
 from fusion_rules.rewriting.rules import Guard, Rule, Stage, rule
@@ -31,8 +31,6 @@ from jaxops.elementwise.reals import exact_quotient
 from jaxops.layers.integer_pool import integer_pool
 from jaxops.resizing.primitive import resize_p
 from layouts.jax_compat import jaxpr_as_fun
-
-_CLAMPS = (*recognition.ONE_SIDED_CLAMPS, "relu6", "clip", "clamp", "jaxops.activation")
 
 
 def _match(nodes: Sequence[Node], found: Sequence[Dequantization], **more: Any) -> Match:
@@ -156,14 +154,14 @@ def _of_clamp(is_relu: bool, node: Node) -> Iterator[Match]:
                 yield _match(nodes, [found], bounds=bounds, data=data)
 
 
-@_moves(_CLAMPS, guards.no_zero_point, guards.no_negative_scale, find=functools.partial(_of_clamp, True))
+@_moves(CLAMPS, guards.no_zero_point, guards.no_negative_scale, find=functools.partial(_of_clamp, True))
 def past_relu(dequantization: Dequantization, data: jax.Array) -> jax.Array:
     if dequantization.integer_dtype.kind == "u":
         return data
     return dequantization.applied_to(jnp.maximum(dequantization.integers(), 0))
 
 
-@_moves(_CLAMPS, guards.per_tensor, guards.bounds_survive, find=functools.partial(_of_clamp, False))
+@_moves(CLAMPS, guards.per_tensor, guards.bounds_survive, find=functools.partial(_of_clamp, False))
 def past_clamp(dequantization: Dequantization, bounds: Bounds) -> jax.Array:
     limits, is_exact = guards.quantized_bounds(dequantization, bounds)
     values, integers = dequantization.integers(), np.iinfo(dequantization.integer_dtype)

@@ -18,19 +18,14 @@ from fusion_rules.analysis.resize_facts import (
     interpolate_v1_axes,
 )
 from fusion_rules.graph import views
-from fusion_rules.graph.equations import RESIZES
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import CARRIES_BYTES, GAINS_FROM_BYTES
 from fusion_rules.graph.shapes import is_at_most, long_axes
 from fusion_rules.rewriting.rules import guard
 
 _MAX_CONSTANT = 2.0**63
 _FEW_ELEMENTS = 2**15
 _MAX_LOOKAHEAD = 64
-_FASTER_ON_BYTES = frozenset(
-    "conv_general_dilated dot_general reduce_max reduce_min reduce_window_max reduce_window_min".split()  # noqa: SIM905
-)
-# These gain nothing if they store floats all the same, but they can carry bytes on to one of those above.
-_CARRY_BYTES = frozenset({*CONSTANT_MOVES, *RESIZES, "concatenate", "pad", "relu"})
 
 
 def _why_not(move: Callable[[np.ndarray], Any], constants: Sequence[np.ndarray]) -> str | None:
@@ -73,9 +68,9 @@ def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | N
         return None
     pending = [node]
     for each in pending:
-        if each.name in _FASTER_ON_BYTES:
+        if each.name in GAINS_FROM_BYTES:
             return None
-        if len(pending) < _MAX_LOOKAHEAD and (each is node or each.name in _CARRY_BYTES):
+        if len(pending) < _MAX_LOOKAHEAD and (each is node or each.name in CARRIES_BYTES):
             users = (user for value in each.outputs for user in islice(value.users, _MAX_LOOKAHEAD))
             pending += [user for user in users if user not in pending]
     return "splitting the fake_quantize costs more than this op and those after it would gain from 8-bit data"

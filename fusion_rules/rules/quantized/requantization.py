@@ -9,9 +9,9 @@ import numpy as np
 
 from fusion_rules.analysis import recognition
 from fusion_rules.analysis.dequantization import affine_before, as_dequantization
-from fusion_rules.fusing.layers import INTEGER_NAMES
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import INTEGER_LAYERS
 from fusion_rules.graph.sources import mention
 from fusion_rules.rewriting.patterns import Match, pattern
 from fusion_rules.rewriting.rules import Stage, rule
@@ -60,7 +60,7 @@ def _follows_a_kernel(value: Value) -> bool:
     pending = [value]
     for each in pending:
         node = each.producer
-        if node and (node.layer or node.name in ("resize", *INTEGER_NAMES)):
+        if node and (node.layer or node.name in ("resize", *INTEGER_LAYERS)):
             return True
         if node and node.post_ops and each.only_user and len(pending) < _MAX_LOOKBACK:
             pending += [x for x in node.inputs if x.shape == value.shape and x.dtype.itemsize > 1]
