@@ -31,6 +31,7 @@ bench: $(call extras,bench demo models notebooks peers nncf tensorflow)
 
 docs: $(call extras,test)
 	$(BIN)/python docs/write_api.py > docs/api.md
+	$(BIN)/python docs/write_rules.py > docs/rules.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

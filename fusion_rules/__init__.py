@@ -6,7 +6,18 @@ from fusion_rules.int8.transform import to_int8
 from fusion_rules.optimizing.explanation import explain
 from fusion_rules.optimizing.transform import optimize
 from fusion_rules.report.report import Decision, LayerPrecision, Report
-from fusion_rules.rewriting.patterns import Match, Pattern, op, pattern
+from fusion_rules.rewriting.patterns import (
+    Match,
+    Pattern,
+    constant,
+    either,
+    maybe,
+    op,
+    pattern,
+    recognised,
+    reduced,
+    through_views,
+)
 from fusion_rules.rewriting.rules import Guard, Rule, RuleSet, Stage, guard, rule
 from fusion_rules.rules import DEFAULT_RULES
 
@@ -23,11 +34,17 @@ __all__ = [
     "RuleSet",
     "Stage",
     "Value",
+    "constant",
+    "either",
     "explain",
     "guard",
+    "maybe",
     "op",
     "optimize",
     "pattern",
+    "recognised",
+    "reduced",
     "rule",
+    "through_views",
     "to_int8",
 ]

@@ -21,9 +21,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), names)
 
 
-def test_the_api_reference_is_current():
-    written = runpy.run_path(ROOT / "docs/write_api.py")["page"]()
-    assert (ROOT / "docs/api.md").read_text() == written, "run `make docs`"
+@pytest.mark.parametrize("name", ["api", "rules"])
+def test_a_generated_reference_is_current(name):
+    written = runpy.run_path(ROOT / f"docs/write_{name}.py")["page"]()
+    assert (ROOT / f"docs/{name}.md").read_text() == written, "run `make docs`"
 
 
 @each_page

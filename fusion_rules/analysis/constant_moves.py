@@ -5,7 +5,7 @@ It returns the constant for that result, or raises `CannotFollow`.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,16 @@ class CannotFollow(Exception):
     """Its message is the reason."""
 
 
-def require_uniform(constant: np.ndarray, axes: Iterable[int], what: str) -> None:
-    if varying := set(axes).intersection(long_axes(constant.shape)):
-        raise CannotFollow(f"the constants vary along axis {min(varying)}, which is {what}")
+def why_not_uniform(constants: Iterable[np.ndarray], axes: Collection[int], what: str) -> str | None:
+    for constant in constants:
+        if varying := set(axes).intersection(long_axes(constant.shape)):
+            return f"the constants vary along axis {min(varying)}, which is {what}"
+    return None
+
+
+def _require_uniform(constant: np.ndarray, axes: Collection[int], what: str) -> None:
+    if reason := why_not_uniform([constant], axes, what):
+        raise CannotFollow(reason)
 
 
 def _reshape(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
@@ -58,9 +65,8 @@ def _transpose(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
 
 
 def _cut(constant: np.ndarray, slices: Iterable[slice]) -> np.ndarray:
-    return constant[
-        tuple(each if n > 1 else slice(None) for each, n in zip(slices, constant.shape, strict=True))
-    ]
+    pairs = zip(slices, constant.shape, strict=True)
+    return constant[tuple(each if length > 1 else slice(None) for each, length in pairs)]
 
 
 def _slice(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
@@ -75,25 +81,24 @@ def _split(node: Node, index: int, constant: np.ndarray) -> np.ndarray:
 
 
 def _partly_taken(node: Node) -> list[int]:
-    return [
-        axis for axis, size in enumerate(node.params["slice_sizes"]) if size != node.inputs[0].shape[axis]
-    ]
+    shape = node.inputs[0].shape
+    return [axis for axis, size in enumerate(node.params["slice_sizes"]) if size != shape[axis]]
 
 
 def _dynamic_slice(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
-    require_uniform(constant, _partly_taken(node), "sliced at a place that is not constant")
+    _require_uniform(constant, _partly_taken(node), "sliced at a place that is not constant")
     return constant
 
 
 def _gather(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
     numbers = node.params["dimension_numbers"]
-    require_uniform(constant, _partly_taken(node), "indexed")
+    _require_uniform(constant, _partly_taken(node), "indexed")
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     return _placed(constant.squeeze(dropped), numbers.offset_dims, node)
 
 
 def _reduce(node: Node, _: int, constant: np.ndarray) -> np.ndarray:
-    require_uniform(constant, node.params["axes"], "reduced")
+    _require_uniform(constant, node.params["axes"], "reduced")
     return constant.squeeze(tuple(node.params["axes"]))
 
 

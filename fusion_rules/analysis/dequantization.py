@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusion_rules.analysis.recognition import Affine, as_affine, jaxops_op
+from fusion_rules.analysis.recognition import Scaled, as_scaled, jaxops_op
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.views import before_retyping, unbroadcast
+from fusion_rules.rewriting import patterns
 from jaxops.core.backends import current_backend
 from jaxops.core.casting import is_float
 from jaxops.elementwise.op import Op, Traced, takes_operands
@@ -157,47 +158,38 @@ def _from_fake_quantize(node: Node) -> Dequantization | None:
     )
 
 
-def affine_before(value: Value) -> tuple[Value, Affine] | None:
-    """The data that `value` scales or shifts, if it does so by something smaller."""
-    if not (node := value.producer):
-        return None
-    for data in node.inputs:
-        affine = as_affine(node, data)
-        if affine and (affine.operand.source.size != data.size or affine.operand.source.is_constant):
-            return before_retyping(data), affine
-    return None
-
-
 def _by_hand(last: Node) -> Dequantization | None:
-    nodes: list[Any] = []
-    value, constants = last.output, {}
-    for name, scales in (("scale", True), ("zero_point", False)):
-        if (found := affine_before(value)) and found[1].scales == scales:
-            nodes.insert(0, value.producer)
-            value, affine = found
-            constants[name] = affine.constant
+    scaled = _step(last.output, scales=True)
+    value = scaled.data if scaled else last.output
+    shifted = _step(value, scales=False)
+    value = shifted.data if shifted else value
+    nodes = [step.nodes[0] for step in (shifted, scaled) if step]
     cast = value.producer
     if not (nodes and cast and cast.name == "convert_element_type"):
         return None
-    source, nodes = cast.inputs[0], [cast, *nodes]
-    if "zero_point" not in constants and (shift := _integer_shift(source)):
-        nodes, source = [*shift, *nodes], shift[0].inputs[0]
-        constants["zero_point"] = unbroadcast(shift[1].inputs[1], source.ndim).constant
+    source, zero_point = cast.inputs[0], shifted.affine.constant if shifted else 0
+    nodes.insert(0, cast)
+    if not shifted and source.producer and (match := next(iter(_INTEGER_SHIFT.find(source.producer)), None)):
+        source, zero_point = match.captures["q"], unbroadcast(match.captures["shift"], source.ndim).constant
+        nodes = [*match.nodes, *nodes]
     if not _is_narrow_integer(source) or not is_float(value.dtype) or value.dtype.itemsize == 1:
         return None
-    return Dequantization(
-        nodes, source, source.dtype, constants.get("scale", 1), constants.get("zero_point", 0)
-    )
+    return Dequantization(nodes, source, source.dtype, scaled.affine.constant if scaled else 1, zero_point)
 
 
-def _integer_shift(value: Value) -> list[Node] | None:
-    """The nodes of `q.astype(int32) - zero_point`, where that cannot wrap."""
-    subtract = value.producer
-    if not (subtract and subtract.name == "sub" and value.dtype.kind == "i"):
-        return None
-    widen, zero_point = subtract.inputs[0].producer, unbroadcast(subtract.inputs[1], value.ndim).constant
-    if not (widen and widen.name == "convert_element_type" and widen.output.shape == value.shape):
-        return None
-    bits = 8 * widen.inputs[0].dtype.itemsize
-    fits = zero_point is not None and np.all(np.abs(zero_point.astype(float)) <= 2**bits)
-    return [widen, subtract] if fits and 8 * value.dtype.itemsize > bits else None
+def _step(value: Value, scales: bool) -> Scaled | None:
+    found = as_scaled(value)
+    return found if found and found.affine.scales == scales else None
+
+
+def _cannot_wrap(q: Value, shift: Value, node: Node) -> bool:
+    wide, zero_point = node.output, unbroadcast(shift, node.output.ndim).constant
+    is_widened = wide.dtype.kind == "i" and wide.dtype.itemsize > q.dtype.itemsize and wide.shape == q.shape
+    if not is_widened or zero_point is None:
+        return False
+    return bool(np.all(abs(zero_point.astype(float)) <= 256**q.dtype.itemsize))
+
+
+_INTEGER_SHIFT = patterns.op("sub", patterns.op("convert_element_type", "q"), "shift", node="node").where(
+    _cannot_wrap
+)

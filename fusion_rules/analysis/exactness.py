@@ -3,12 +3,7 @@
 from fractions import Fraction
 from typing import Any
 
-import jax
 import numpy as np
-
-from fusion_rules.graph.graph import Node
-from fusion_rules.graph.sources import mention
-from fusion_rules.rewriting.rules import guard
 
 # Trained weights that were once stored in 16 bits can be this coarse in no filter, not even by chance.
 _HANDMADE_BITS = 14
@@ -33,14 +28,6 @@ def sums_can_be_exact(filters: np.ndarray) -> bool:
     if are_whole(magnitudes).any() or are_whole(np.ldexp(magnitudes, _HANDMADE_BITS - exponents)).any():
         return True
     return bool(are_whole(np.ldexp(magnitudes, np.finfo(filters.dtype).nmant + 1 - exponents)).all())
-
-
-@guard
-def precision_allows(anchor: Node) -> str | None:
-    precision = anchor.params["precision"]
-    if precision is None or (isinstance(precision, tuple) and jax.lax.Precision.HIGHEST not in precision):
-        return None
-    return f"{mention(anchor)} asks for the highest precision or an algorithm, and this would add roundings"
 
 
 def as_ratio(scale: np.ndarray, largest_term: int) -> tuple[np.ndarray, np.ndarray]:

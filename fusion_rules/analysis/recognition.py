@@ -75,6 +75,25 @@ def as_affine(node: Node, data: Value) -> Affine | None:
     return Affine(kind, views.unbroadcast(second if data is first else first, data.ndim))
 
 
+class Scaled(NamedTuple):
+    """`affine` applied to `data`."""
+
+    nodes: list[Node]
+    data: Value
+    affine: Affine
+
+
+def as_scaled(value: Value) -> Scaled | None:
+    """How `value` scales or shifts other data, if it does so by something smaller or constant."""
+    if not (node := value.producer):
+        return None
+    for data in node.inputs:
+        affine = as_affine(node, data)
+        if affine and (affine.operand.source.size != data.size or affine.operand.source.is_constant):
+            return Scaled([node], views.before_retyping(data), affine)
+    return None
+
+
 class Bounds(NamedTuple):
     low: float = -math.inf
     high: float = math.inf

@@ -77,6 +77,7 @@ SELECTIONS = _marked("picks")
 MOVES_NANS = _marked("nan")
 
 RESIZES = ("resize", "fused_resize")
+RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 PRODUCTS = ("conv_general_dilated", "dot_general")
 INTEGER_LAYERS = ("integer_convolution", "integer_matmul")
 # With how each combines its elements

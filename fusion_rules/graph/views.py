@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.shapes import long_axes, shape_with
+from jaxops.core.casting import is_float
 
 _MAX_REDONE_OPS = 4
 
@@ -70,11 +72,35 @@ def moved_axes(node: Node) -> dict[int, int] | None:
     return None
 
 
+def viewed_axes(node: Node) -> dict[int, int] | None:
+    """As `moved_axes`, if `node` keeps the order of the axes, or only casts to a wider float."""
+    if node.name == "convert_element_type" and is_float(node.inputs[0].dtype):
+        is_exact = holds_every_value(node.inputs[0].dtype, node.output.dtype)
+        return {axis: axis for axis in long_axes(node.output.shape)} if is_exact else None
+    moved = moved_axes(node)
+    return moved if moved is not None and list(moved.values()) == sorted(moved.values()) else None
+
+
+def holds_every_value(source: np.dtype, target: np.dtype) -> bool:
+    """Whether `target` is a float type that a cast from `source` loses nothing in."""
+    if not is_float(target):
+        return False
+    if is_float(source):
+        return source == target or 1 < source.itemsize < target.itemsize
+    return source.kind == "b" or (
+        source.kind in "iu" and np.iinfo(source).bits <= jnp.finfo(target).nmant + 1
+    )
+
+
 class Operand(NamedTuple):
     """A value before it was broadcast. Reshaped to `shape`, it broadcasts as the operand did."""
 
     source: Value
     shape: tuple[Any, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
 
     @property
     def axes(self) -> list[int]:

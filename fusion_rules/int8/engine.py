@@ -15,7 +15,7 @@ from fusion_rules.report.report import LayerPrecision
 from fusion_rules.rewriting.engine import Record, Refusal
 from fusion_rules.rewriting.rules import Stage
 from fusion_rules.rules.choose_layout import has_cpu_kernels
-from fusion_rules.rules.quantized.integer_layers import past_product, past_symbolic_product
+from fusion_rules.rules.quantized.integer_layers import is_symbolic, past_product, past_symbolic_product
 from jaxops.elementwise.quantizing import dequantize, quantize
 from jaxops.quantization.params import QParams
 from jaxops.quantization.tensor import QTensor
@@ -29,15 +29,14 @@ class Int8Engine(Simplifier):
     # As the calibration lists them, by place. They belong to another copy of the program.
     folded: dict[int, WeightedLayer] = field(kw_only=True)
     precisions: list[LayerPrecision] = field(default_factory=list, init=False)
-    why_not_here: str | None = field(
-        default=None, init=False
-    )  # if a layer that is fit for int8 stays in float
+    # Set if a layer that is fit for int8 stays in float.
+    why_not_here: str | None = field(default=None, init=False)
 
     def run(self, graph: Graph) -> None:
         self.simplify(graph)
         refusals = [self._why_float(number, layer) for number, layer in enumerate(self.folded.values())]
         places = self._places_to_fold(refusals)
-        is_symbolic = any(layer.is_symbolic for layer in self.folded.values())
+        has_symbols = any(is_symbolic(layer.node) for layer in self.folded.values())
         for copy in {layer.node.graph for layer in self.folded.values()}:
             copy.discard()
         by_place = self.fold(graph, places)
@@ -48,7 +47,7 @@ class Int8Engine(Simplifier):
         self.rules = [each for each in self.rules if each.stage > Stage.SIMPLIFY]
         if chosen:
             self._quantize(graph, chosen)
-        if is_symbolic:
+        if has_symbols:
             self.rules = [past_symbolic_product, *self.rules]
         super().run(graph)
 
@@ -83,13 +82,12 @@ class Int8Engine(Simplifier):
         calibration = self.calibration
         was_tried = calibration.errors[number] >= 0
         # An exported program has no kernels, but it must round the layers that have one elsewhere.
-        if not (layer.is_symbolic and was_tried) and (reason := layer.why_float):
+        if not (is_symbolic(layer.node) and was_tried) and (reason := layer.why_float):
             return Refusal("has-int8-kernel", reason)
         is_resized = layer.geometry != tuple(calibration.geometry[number])
         if is_resized or not (was_tried or calibration.is_int8[number]):
-            return Refusal(
-                "same-for-all-shapes", "its weights or its input's range depend on the batch's shape"
-            )
+            reason = "its weights or its input's range depend on the batch's shape"
+            return Refusal("same-for-all-shapes", reason)
         if not calibration.is_int8[number]:
             return Refusal("accurate-enough", "8 bits would take the function's error above max_error")
         if refusal := self._why_no_kernels(layer):
@@ -126,8 +124,7 @@ class Int8Engine(Simplifier):
         for node in graph.all_nodes():
             if node.name not in PRODUCTS or node.output.is_constant:
                 continue
-            why = (
-                why_not_weighted(node) if node.graph is graph else "it is inside a loop, branch or shard_map"
-            )
+            is_nested = node.graph is not graph
+            why = "it is inside a loop, branch or shard_map" if is_nested else why_not_weighted(node)
             if why:
                 self._record(Record("to-int8", node, "is-a-layer", f"{mention(node)} stays as it is: {why}"))

@@ -1,7 +1,6 @@
 """Finds a program's layers with closed-over weights, and rounds those weights."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,13 @@ from fusion_rules.fusing.layers import as_anchor
 from fusion_rules.graph.graph import Graph, Node, Value
 from fusion_rules.graph.primitives import PRODUCTS
 from fusion_rules.rules.choose_layout import fills_vectors
-from fusion_rules.rules.quantized.integer_layers import along, has_int8_kernel, output_axes, sums_fit
+from fusion_rules.rules.quantized.integer_layers import (
+    along,
+    has_int8_kernel,
+    has_plain_weights,
+    output_axes,
+    sums_fit,
+)
 from layouts import jax_compat
 
 _LARGEST_WEIGHT = 127
@@ -64,10 +69,6 @@ class WeightedLayer:
         strides, groups = params.get("window_strides", ()), params.get("feature_group_count", 1)
         return len(strides), features, self.channels, groups, taps, math.prod(strides)
 
-    @property
-    def is_symbolic(self) -> bool:
-        return any(map(jax.export.is_symbolic_dim, self.data.shape))
-
     @cached_property
     def why_float(self) -> str | None:
         """Why the layer cannot run in 8 bits, on any machine."""
@@ -111,8 +112,8 @@ def why_not_weighted(node: Node) -> str | None:
     if not {data.dtype, weights.dtype, node.output.dtype}.issubset(LAYER_DTYPES) or not weights.size:
         return "it is not on float32, float16 or bfloat16 numbers"
     if node.name == "dot_general":
-        (summed, _), (batch, _) = node.params["dimension_numbers"]
-        if batch or tuple(summed) != (data.ndim - 1,) or weights.ndim != 2:
+        (summed, _), _ = node.params["dimension_numbers"]
+        if not has_plain_weights(node, weights) or summed[0] != data.ndim - 1:
             return "it is not the last axis of an array times a matrix"
     return None
 
@@ -120,12 +121,3 @@ def why_not_weighted(node: Node) -> str | None:
 def weighted_layers(graph: Graph) -> list[WeightedLayer]:
     products = (node for node in graph.live_nodes() if node.name in PRODUCTS)
     return [WeightedLayer(node) for node in products if not why_not_weighted(node)]
-
-
-def leading_to(graph: Graph, values: Iterable[Value]) -> set[Value]:
-    """These values, and all that they are computed from."""
-    found = set(values)
-    for node in reversed(graph.live_nodes()):
-        if not found.isdisjoint(node.outputs):
-            found.update(node.inputs)
-    return found

@@ -3,7 +3,8 @@
 Each is quantized as early as it can be, so that the op that produces it can store bytes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ from fusion_rules.fusing.connected import components
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Graph, Node, Value
 from fusion_rules.graph.primitives import SELECTIONS
-from fusion_rules.graph.reading import splice, trace_replacement
 from fusion_rules.int8.layers import WeightedLayer
+from fusion_rules.rewriting.replacing import replace_node
 
 
 class Held(NamedTuple):
@@ -25,12 +26,11 @@ class Held(NamedTuple):
 
 
 class Conversions(NamedTuple):
-    """What to put into the program. Each `...` is a layer's number, then the arrays of its `operands`."""
+    """What to put into the program. The last argument of each is a layer's number."""
 
-    quantize: Callable[..., Any]  # (x, ...) gives what is stored
-    dequantize: Callable[..., jax.Array]  # (stored, dtype, ...)
-    weights: Callable[..., tuple[Any, Any]]  # (...) gives the layer's weights and bias
-    operands: Callable[[int], Sequence[Value]] = lambda number: ()
+    quantize: Callable[[jax.Array, int], Any]  # gives what is stored
+    dequantize: Callable[[Any, np.dtype, int], jax.Array]
+    weights: Callable[[int], tuple[Any, Any]]  # gives the layer's weights and bias
 
 
 class Placement:
@@ -44,7 +44,7 @@ class Placement:
         for node in reversed(graph.live_nodes()):
             if node in self._numbers:
                 self._hold(node.inputs[0], node, self._numbers[node])
-            elif node.outputs and self._is_only_read_as_bytes(node.output) and _carries_bytes(node):
+            elif node.outputs and self._is_only_read_as_bytes(node.output) and _keeps_bytes(node):
                 for value in node.inputs:
                     self._hold(value, node, self._held[node.output].layer)
 
@@ -56,67 +56,54 @@ class Placement:
         held = self._held.setdefault(value, Held([], layer))
         self._links.append((held.layer, layer))
         # A residual connection reads the bytes too, but only a layer's own input is sure to be in range.
-        adds = [
-            user for user in value.users if user.name in ("add", "jaxops.add") and reader in self._numbers
-        ]
-        held.readers.extend(each for each in (reader, *adds) if each not in held.readers)
+        adds = [user for user in value.users if user.name in ("add", "jaxops.add")]
+        readers = [reader, *adds] if reader in self._numbers else [reader]
+        held.readers.extend(each for each in readers if each not in held.readers)
 
     def _is_only_read_as_bytes(self, value: Value) -> bool:
-        return (
-            value in self._held and not value.is_output and set(value.users) <= {*self._held[value].readers}
-        )
+        held = self._held.get(value)
+        return held is not None and not value.is_output and set(value.users) <= set(held.readers)
 
     def rewrite(self, conversions: Conversions) -> None:
-        plans = {node: list(self._reads(node)) for held in self._held.values() for node in held.readers}
+        # Planned first, since each rewrite gives the nodes after it new inputs.
+        plans = {node: self._reads(node) for held in self._held.values() for node in held.readers}
         stored: dict[Value, Value] = {}  # by the tensor as it first was
         for node in self._graph.live_nodes():
             if node in plans:
                 self._rewrite(node, plans[node], stored, conversions)
 
-    def _reads(self, node: Node) -> Iterator[tuple[int, Value]]:
-        for position, value in enumerate(node.inputs):
-            if value in self._held and node in self._held[value].readers:
-                yield position, value
+    def _reads(self, node: Node) -> dict[int, Value]:
+        """The operands that `node` gets from their 8-bit form, by position."""
+        held = ((position, value) for position, value in enumerate(node.inputs) if value in self._held)
+        return {position: value for position, value in held if node in self._held[value].readers}
 
     def _rewrite(
-        self, node: Node, reads: list[tuple[int, Value]], stored: dict[Value, Value], conversions: Conversions
+        self, node: Node, reads: dict[int, Value], stored: dict[Value, Value], conversions: Conversions
     ) -> None:
-        quantize, dequantize, weights, operands = conversions
         number, inputs = self._numbers.get(node), list(node.inputs)
-        numbers = [self._held[value].layer for _, value in reads] + ([] if number is None else [number])
-        fresh = list(dict.fromkeys(value for _, value in reads if value not in stored))
-        for position, value in reads:
+        made: dict[Value, Any] = {}  # the tensors that this node is the first to read
+        for position, value in reads.items():
             inputs[position] = stored.get(value, inputs[position])
-        extras = [value for each in numbers for value in operands(each)]
-        unique = list(dict.fromkeys([*inputs, *extras]))
 
-        def replacement(*given: jax.Array) -> list[Any]:
-            arrays = dict(zip(unique, given, strict=True))
-
-            def about(layer: int) -> list[Any]:
-                return [layer, *(arrays[each] for each in operands(layer))]
-
-            arguments, made = [arrays[each] for each in inputs], {}
-            for position, value in reads:
-                layer = self._held[value].layer
-                if value in fresh and value not in made:
-                    made[value] = quantize(arguments[position], *about(layer))
+        def replacement(operands: list[Any]) -> list[Any]:
+            for position, value in reads.items():
+                layer, x = self._held[value].layer, operands[position]
+                if value not in stored and value not in made:
+                    made[value] = conversions.quantize(x, layer)
                 dtype = value.dtype if number is None else np.dtype(np.float32)
-                arguments[position] = dequantize(made.get(value, arguments[position]), dtype, *about(layer))
+                operands[position] = conversions.dequantize(made.get(value, x), dtype, layer)
             if number is None:
-                return [node.rebind(*arguments), *made.values()]
-            return [self._layers[number].applied(arguments[0], *weights(*about(number))), *made.values()]
+                return [node.rebind(*operands), *made.values()]
+            return [self._layers[number].applied(operands[0], *conversions.weights(number)), *made.values()]
 
-        results = splice(node, trace_replacement(node, replacement, unique), unique, [node])
-        stored.update(zip(fresh, results[1:], strict=True))
+        results = replace_node(node, replacement, inputs)
+        stored.update(zip(made, results[1:], strict=True))
 
 
-def _carries_bytes(node: Node) -> bool:
+def _keeps_bytes(node: Node) -> bool:
     if node.name == "resize":
         # Shrinking averages, so the result's range could be far too narrow for the source.
         source = node.inputs[0]
-        is_larger = all(
-            after >= before for before, after in zip(source.shape, node.output.shape, strict=True)
-        )
+        is_larger = all(map(operator.ge, node.output.shape, source.shape))
         return is_larger and source.dtype == node.output.dtype and source.producer is not None
     return node.name in SELECTIONS or views.is_reshape(node)

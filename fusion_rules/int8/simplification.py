@@ -1,16 +1,17 @@
 """The rewrites that come before layers are measured or rounded. They leave constant weights constant."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import replace
 
 import jax
 
-from fusion_rules.graph.graph import Graph, Node
+from fusion_rules.graph.graph import Graph, Node, Value
 from fusion_rules.int8.layers import WeightedLayer, weighted_layers
 from fusion_rules.rewriting.engine import Engine
-from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.patterns import op
 from fusion_rules.rewriting.rules import Stage, guard, rule
-from fusion_rules.rules.folding import Link, fold_batch_norm
+from fusion_rules.rules.folding import CAN_FOLD, Link, fold_batch_norm
+from fusion_rules.rules.quantized.integer_layers import has_plain_weights
 from layouts import jax_compat
 
 
@@ -21,26 +22,22 @@ def constant_scales(links: list[Link]) -> str | None:
     return "a scale arrives at run time, and int8 weights must be constant"
 
 
-@pattern("dot_general")
-def _matrix_first(node: Node) -> Iterator[Match]:
-    (matrix, x), ((summed, _), (batch, _)) = node.inputs, node.params["dimension_numbers"]
-    if matrix.is_constant and not x.is_constant and matrix.ndim == 2 and len(summed) == 1 and not batch:
-        yield Match([node], {"node": node, "matrix": matrix, "x": x})
+def _is_matrix_first(node: Node, matrix: Value, x: Value) -> bool:
+    return matrix.is_constant and not x.is_constant and has_plain_weights(node, matrix)
 
 
-@rule("swap-matmul", _matrix_first, keeps_derivatives=True)
+@rule(
+    "swap-matmul",
+    op("dot_general", "matrix", "x", node="node").where(_is_matrix_first),
+    keeps_derivatives=True,
+)
 def _swap_matmul(node: Node, matrix: jax.Array, x: jax.Array) -> jax.Array:
     """the weights become the second operand, as int8 kernels take them"""
     summed, batch = node.params["dimension_numbers"]
     return jax.numpy.moveaxis(node.rebind(x, matrix, dimension_numbers=(summed[::-1], batch)), -1, 0)
 
 
-@pattern("remat2")
-def _checkpoint(node: Node) -> Iterator[Match]:
-    yield Match([node], {"node": node, "operands": list(node.inputs)})
-
-
-@rule("open-checkpoint", _checkpoint, keeps_derivatives=True)
+@rule("open-checkpoint", op("remat2", "*operands", node="node"), keeps_derivatives=True)
 def _open_checkpoint(node: Node, operands: list[jax.Array]) -> list[jax.Array]:
     """a checkpoint means nothing to inference, so its layers join the others"""
     body = jax_compat.as_closed(node.params["jaxpr"])
@@ -61,7 +58,7 @@ class Simplifier(Engine):
     def fold(self, graph: Graph, places: Container[int] | None = None) -> dict[int, WeightedLayer]:
         """Folds scales into the layers at these places, or all. Returns each layer by place, in new order."""
         folds = any(each.name == fold_batch_norm.name for each in self.rules)
-        guarded = replace(fold_batch_norm, guards=(*fold_batch_norm.guards, constant_scales))
+        guarded = replace(fold_batch_norm, guards=(*CAN_FOLD, constant_scales))
         found = {}
         for place, layer in enumerate(weighted_layers(graph)):
             node, count = layer.node, len(graph.created)

@@ -83,10 +83,8 @@ class Calibration(NamedTuple):
                 return f"{name} is a {describe(layer.geometry)}, but was a {describe(geometry)}"
             if not has_weights(layer, checks):
                 return f"{name} has other weights"
-        if len(layers) != len(self.geometry):
-            return (
-                f"it has {len(self.geometry)} layers with closed-over weights, and the function {len(layers)}"
-            )
+        if len(layers) != (count := len(self.geometry)):
+            return f"it has {count} layers with closed-over weights, and the function {len(layers)}"
         return None
 
 
@@ -110,8 +108,6 @@ def describe(geometry: Any) -> str:
         length = round(count ** (1 / axes))
         return "x".join([str(length)] * axes) if length**axes == count else otherwise
 
-    kind = (
-        "convolution" if groups == 1 else "depthwise" if groups == channels else f"{groups}-group convolution"
-    )
-    strided = f", stride {side(stride, f'{stride} in all')}" * (stride > 1)
-    return f"{side(taps, f'{taps}-tap')} {kind} {channels} to {features}{strided}"
+    kind = "depthwise" if groups == channels else f"{groups}-group convolution"
+    name = f"{side(taps, f'{taps}-tap')} {kind if groups > 1 else 'convolution'} {channels} to {features}"
+    return f"{name}, stride {side(stride, f'{stride} in all')}" if stride > 1 else name

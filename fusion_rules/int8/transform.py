@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fusion_rules.int8.calibrating.calibration import calibrate
+from fusion_rules.int8.calibrating.choice import calibrate
 from fusion_rules.int8.optimization import Int8Optimization
 from fusion_rules.int8.stored import Calibration
 from fusion_rules.optimizing import tracing

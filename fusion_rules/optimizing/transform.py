@@ -22,7 +22,7 @@ from fusion_rules.rewriting.engine import Engine, Record
 from fusion_rules.rewriting.rules import Rule, RuleSet
 from fusion_rules.rules import DEFAULT_RULES, NETWORK_FLAGS
 from fusion_rules.rules.choose_layout import requested_layout
-from fusion_rules.rules.fusion import FSV32_NETWORK
+from fusion_rules.rules.upstream import FSV32_NETWORK
 from jaxops.core import arguments
 from jaxops.core.backends import current_backend
 from jaxops.core.derivatives import sparse_jvp

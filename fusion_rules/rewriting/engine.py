@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
-
 from fusion_rules.graph.bodies import inside
-from fusion_rules.graph.graph import Graph, Node, Value
-from fusion_rules.graph.reading import splice, trace_replacement
+from fusion_rules.graph.graph import Graph, Node
+from fusion_rules.graph.reading import splice
 from fusion_rules.graph.sources import mention
+from fusion_rules.graph.views import Operand
 from fusion_rules.rewriting.patterns import Match
-from fusion_rules.rewriting.rules import Guard, Rule, wanted_captures
+from fusion_rules.rewriting.replacing import trace_over
+from fusion_rules.rewriting.rules import Guard, Rule, arguments_of
 from layouts.jax_compat import placement
 
 # A rule that matches its own replacement would otherwise never stop.
@@ -112,7 +112,7 @@ def _follow_up(rule: Rule, applied: Match) -> None:
 
 
 def _call(rule: Rule, function: Callable[..., Any], match: Match) -> Any:
-    return function(**wanted_captures(rule, function, match.captures))
+    return function(**arguments_of(rule, function, match.captures))
 
 
 def _why_refused(rule: Rule, guard: Guard, match: Match) -> str | None:
@@ -141,20 +141,16 @@ def _why_still_needed(node: Node, matched: Sequence[Node]) -> str | None:
 
 
 def _replace(rule: Rule, match: Match) -> Refusal | None:
-    old = match.nodes[-1]
-    structure: Any
-    leaves, structure = jax.tree.flatten(wanted_captures(rule, rule.action, match.captures))
-    inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))
+    old, captures = match.nodes[-1], arguments_of(rule, rule.action, match.captures)
 
-    def replacement(*arrays: jax.Array) -> Any:
-        traced = dict(zip(inputs, arrays, strict=True))
-        result = rule.action(**structure.unflatten(traced[x] if isinstance(x, Value) else x for x in leaves))
+    def replacement(captures: dict[str, Any]) -> Any:
+        result = rule.action(**{name: _in_place(each) for name, each in captures.items()})
         if result is None:
             raise TypeError("it returned None; return the array that replaces the match")
         return result
 
     try:
-        program = trace_replacement(old, replacement, inputs)
+        program, inputs = trace_over(old, replacement, captures)
     except Exception as error:  # The program is valid as it stands, so it must keep working.
         logging.getLogger(__name__).warning(
             "The rule %r failed on %s, which stays as it is.", rule.name, mention(old), exc_info=True
@@ -165,6 +161,12 @@ def _replace(rule: Rule, match: Match) -> Refusal | None:
         return Refusal("same-type", f"the replacement gives {after}, where the program has {before}")
     splice(old, program, inputs, match.nodes)
     return None
+
+
+def _in_place(capture: Any) -> Any:
+    if type(capture) is list:
+        return list(map(_in_place, capture))
+    return capture.array() if isinstance(capture, Operand) else capture
 
 
 def _type_of(aval: Any) -> tuple[Any, ...]:

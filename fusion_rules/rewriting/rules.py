@@ -7,10 +7,10 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fusion_rules.rewriting.patterns import Pattern
+from fusion_rules.rewriting.patterns import Pattern, wanted_captures
 from jaxops.core import arguments
 
 
@@ -85,6 +85,7 @@ class Rule:
     duplicates: bool = field(default=False, repr=False)
     annotates: bool = field(default=False, repr=False)
     follow_up: Rule | None = field(default=None, repr=False)
+    follows: str = field(default="", repr=False)
 
     @functools.cached_property
     def _signature(self) -> Callable[..., inspect.Signature]:
@@ -92,18 +93,9 @@ class Rule:
         return functools.cache(inspect.signature)
 
 
-def wanted_captures(rule: Rule, function: Callable[..., Any], captures: Mapping[str, Any]) -> dict[str, Any]:
+def arguments_of(rule: Rule, function: Callable[..., Any], captures: Mapping[str, Any]) -> dict[str, Any]:
     """The captures that `function`, which is one of the rule's, has parameters for."""
-    wanted = {}
-    for name, parameter in rule._signature(function).parameters.items():
-        if name in captures:
-            wanted[name] = captures[name]
-        elif parameter.default is parameter.empty:
-            raise TypeError(
-                f"a function of the rule {rule.name!r} takes {name!r}, but its pattern captures only "
-                f"{sorted(captures)}; name each parameter after a capture"
-            )
-    return wanted
+    return wanted_captures(rule._signature(function), captures, f"a function of the rule {rule.name!r}")
 
 
 def rule(
@@ -115,6 +107,7 @@ def rule(
     stage: Stage = Stage.SIMPLIFY,
     keeps_derivatives: bool | Callable[..., bool] = False,
     duplicates: bool = False,
+    follows: str = "",
 ) -> Callable[[Callable[..., Any]], Rule]:
     """A decorator that makes a `Rule` from its replacement. Nothing is registered: pass it to `optimize`.
 
@@ -135,6 +128,7 @@ def rule(
       keeps_derivatives: whether the replacement has the derivatives of what it replaces, or a function of the
         captures that says so. If not, `optimize` takes derivatives from the program without this rule.
       duplicates: whether to apply even though an intermediate is read elsewhere, and is thus still computed.
+      follows: the system that the rule is taken from, for a reference to name.
     """
     if not isinstance(name, str) or not isinstance(pattern, Pattern):
         raise TypeError(f"rule takes a name and a pattern, got {name!r} and {pattern!r}; make one with op()")
@@ -150,9 +144,25 @@ def rule(
     def make(replacement: Callable[..., Any]) -> Rule:
         summary = (inspect.getdoc(replacement) or f"replaced by {replacement.__name__}").splitlines()[0]
         sentence = describe or (lambda: summary)
-        return Rule(name, pattern, guards, replacement, sentence, stage, keeps_derivatives, duplicates)
+        return Rule(
+            name,
+            pattern,
+            guards,
+            replacement,
+            sentence,
+            stage,
+            keeps_derivatives,
+            duplicates,
+            follows=follows,
+        )
 
     return make
+
+
+def annotation(name: str, pattern: Pattern, **options: Any) -> Callable[[Callable[..., Any]], Rule]:
+    """As `rule`, for a function that only marks the matched nodes. It gets arrays as `Value`s."""
+    make = rule(name, pattern, **options)
+    return lambda mark: replace(make(mark), annotates=True)
 
 
 class RuleSet(tuple[Rule, ...]):

@@ -1,7 +1,16 @@
 """The built-in rules, one file per family."""
 
 from fusion_rules.rewriting.rules import RuleSet
-from fusion_rules.rules import choose_layout, folding, fusion, image_resize, padding, reorders, resize_input
+from fusion_rules.rules import (
+    choose_layout,
+    folding,
+    fusion,
+    image_resize,
+    padding,
+    reorders,
+    resize_input,
+    upstream,
+)
 from fusion_rules.rules.quantized import integer_layers, keep_nan, move_dequantize, requantization
 
 DEFAULT_RULES = RuleSet(
@@ -22,4 +31,4 @@ DEFAULT_RULES = RuleSet(
     for rule in family.RULES
 )
 """The built-in rules, as a `RuleSet` in order of priority."""
-NETWORK_FLAGS = (fusion.FSV32_NETWORK,)
+NETWORK_FLAGS = (upstream.FSV32_NETWORK,)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fusion_rules.analysis.exactness import as_filters, precision_allows, sums_can_be_exact
+from fusion_rules.analysis.exactness import as_filters, sums_can_be_exact
 from fusion_rules.fusing.finding import LAYER_DTYPES
 from fusion_rules.fusing.layers import ANCHOR_NAMES, INTEGER_NAMES, Anchor, as_anchor
 from fusion_rules.fusing.planning import Regions
@@ -21,6 +21,7 @@ from fusion_rules.graph.sources import label_of, mention
 from fusion_rules.graph.storage import storage_of
 from fusion_rules.rewriting.patterns import Match, Pattern, pattern
 from fusion_rules.rewriting.rules import Guard, Rule, Stage, guard
+from fusion_rules.rules.folding import precision_allows
 from jaxops.codegen.targets import host_target
 from jaxops.core.backends import current_backend
 from jaxops.layers.kernels.contrast import SAFE_RANGE

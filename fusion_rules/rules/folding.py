@@ -7,7 +7,6 @@ That rounds each weight once more, so `optimize` folds only where no result can 
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusion_rules.analysis.exactness import as_filters, precision_allows, sums_can_be_exact
+from fusion_rules.analysis.exactness import as_filters, sums_can_be_exact
 from fusion_rules.analysis.recognition import Affine, as_affine
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import PRODUCTS
 from fusion_rules.graph.shapes import is_at_most, long_axes, placed
 from fusion_rules.graph.sources import label_of, mention
 from fusion_rules.graph.storage import storage_of
@@ -56,13 +56,15 @@ def _weight_axes(anchor: Node) -> tuple[int, dict[int, int]]:
         [a for a in range(x.ndim) if a not in (*contracted[i], *batch[i])]
         for i, x in enumerate(anchor.inputs)
     ]
-    start = len(batch[side]) + side * len(free[0])
+    start = len(batch[side]) + (len(free[0]) if side else 0)
     return side, dict(enumerate(batch[side])) | dict(enumerate(free[side], start))
 
 
-@pattern("conv_general_dilated", "dot_general")
+@pattern(*PRODUCTS)
 def scaled_anchor(anchor: Node) -> Iterator[Match]:
-    for branch in () if anchor.layer else range(_MAX_BRANCHES):
+    if anchor.layer:
+        return
+    for branch in range(_MAX_BRANCHES):
         match, has_fork = _follow(anchor, branch)
         if match:
             yield match
@@ -117,6 +119,7 @@ def _is_activation(node: Node, value: Value) -> bool:
 
 @guard
 def inference_statistics(anchor: Node, links: list[Link]) -> str | None:
+    """No scale or shift comes from the statistics of the batch itself."""
     for link in links:
         pending = [link.affine.operand.source]
         for value in pending:
@@ -131,6 +134,7 @@ def inference_statistics(anchor: Node, links: list[Link]) -> str | None:
 
 @guard
 def no_activation_between(anchor: Node, activations: list[Node]) -> str | None:
+    """No activation lies before the first scale."""
     if activations:
         return f"{mention(activations[0])} lies between the {label_of(anchor)} and the scale"
     return None
@@ -138,6 +142,7 @@ def no_activation_between(anchor: Node, activations: list[Node]) -> str | None:
 
 @guard
 def per_channel(links: list[Link], weight_axes: dict[int, int]) -> str | None:
+    """Scales and shifts vary only by output channel."""
     for link in links:
         if others := sorted(set(link.axes.values()) - weight_axes.keys()):
             return f"the operand of {mention(link.node)} varies along axes {others}, which are not channels"
@@ -146,6 +151,7 @@ def per_channel(links: list[Link], weight_axes: dict[int, int]) -> str | None:
 
 @guard
 def float_weights(anchor: Node, weights: Value) -> str | None:
+    """The weights have the result's dtype, a float of 16 bits or more."""
     if weights.dtype != anchor.output.dtype or not is_float(weights.dtype) or weights.dtype.itemsize == 1:
         return f"the weights are {weights.dtype}, which would round a {anchor.output.dtype} scale"
     return None
@@ -153,7 +159,7 @@ def float_weights(anchor: Node, weights: Value) -> str | None:
 
 @guard
 def in_range(weights: Value, links: list[Link]) -> str | None:
-    """Scaled weights must not overflow or vanish where the scaled results did not."""
+    """Scaled weights neither overflow nor vanish where the scaled results did not."""
     scales = [link.affine.constant for link in links if link.affine.scales]
     if weights.dtype == np.float16 and (not weights.is_constant or any(each is None for each in scales)):
         return (
@@ -180,6 +186,7 @@ def in_range(weights: Value, links: list[Link]) -> str | None:
 
 @guard
 def pays_off(anchor: Node, weights: Value, links: list[Link], weight_axes: dict[int, int]) -> str | None:
+    """Weights or scales that arrive at run time are few, or each weight is used many times."""
     scales = [link.affine.operand.source for link in links if link.affine.scales]
     if all(each.is_constant for each in (weights, *scales)):
         return None
@@ -204,41 +211,18 @@ def _gain_and_bias(links: list[Link], operands: list[Any], dtype: np.dtype, rank
     return gain, bias
 
 
-# `to_int8` folds under these guards alone. Stored calibrations describe the weights that result.
-@rule(
-    "fold-batch-norm",
-    scaled_anchor,
-    requires=[inference_statistics, no_activation_between, per_channel, float_weights, in_range, pays_off],
-    describe=lambda anchor, links: (
-        f"{', '.join(label_of(link.node) for link in links)} folded into the weights of {mention(anchor)}"
-    ),
-    keeps_derivatives=True,
-)
-def fold_batch_norm(
-    anchor: Node,
-    operands: list[Any],
-    side: int,
-    weight_axes: dict[int, int],
-    links: list[Link],
-    chain: list[Node],
-) -> jax.Array:
-    weights, rank = operands[side], anchor.output.ndim
-    wide = jnp.promote_types(weights.dtype, np.float32)
-    gain, bias = _gain_and_bias(links, [link.affine.operand.array() for link in links], wide, rank)
-    scaled = weights.astype(wide) * placed(gain, weight_axes, weights.ndim)
-    result = anchor.rebind(
-        *(scaled.astype(weights.dtype) if i == side else x for i, x in enumerate(operands))
-    )
-    if bias is not None:
-        result = result + bias.astype(result.dtype)
-    linked = {link.node for link in links}
-    for node in chain:
-        result = result if node in linked else node.rebind(result)
-    return result
+@guard
+def precision_allows(anchor: Node) -> str | None:
+    """The op asks neither for the highest precision nor for an algorithm."""
+    precision = anchor.params["precision"]
+    if precision is None or (isinstance(precision, tuple) and jax.lax.Precision.HIGHEST not in precision):
+        return None
+    return f"{mention(anchor)} asks for the highest precision or an algorithm, and this would add roundings"
 
 
 @guard
 def known_weights(weights: Value, links: list[Link], anchor: Node) -> str | None:
+    """The weights, scales and shifts are closed over."""
     operands = (link.affine.operand.source for link in links)
     if storage_of(anchor.graph).holds(weights) and all(each.is_constant for each in operands):
         return None
@@ -247,17 +231,18 @@ def known_weights(weights: Value, links: list[Link], anchor: Node) -> str | None
 
 @guard
 def inexact_anyway(weights: Value, weight_axes: dict[int, int]) -> str | None:
+    """The weights are float32 or float64, and have too many digits for their sums to be exact."""
     if weights.dtype.itemsize < 4:
         return f"scaled weights would lose digits in {weights.dtype}, which the sums did not"
-    if not weights.size or sums_can_be_exact(
-        as_filters(np.asarray(weights.constant), [*weight_axes.values()])
-    ):
+    output_axes = list(weight_axes.values())
+    if not weights.size or sums_can_be_exact(as_filters(np.asarray(weights.constant), output_axes)):
         return "the weights have so few digits that their sums may be exact, and scaled ones would not be"
     return None
 
 
 @guard
 def unshared_weights(anchor: Node, weights: Value) -> str | None:
+    """No other op reads the weights."""
     if storage_of(anchor.graph).is_shared(weights):
         return "other ops read the same weights, so scaling them would make a copy"
     return None
@@ -267,6 +252,7 @@ def unshared_weights(anchor: Node, weights: Value) -> str | None:
 def modest_constants(
     anchor: Node, weights: Value, links: list[Link], weight_axes: dict[int, int]
 ) -> str | None:
+    """The folded constants are far from the ends of their range, and change no zero's sign."""
     operands, limits = [link.affine.operand.constant for link in links], np.finfo(weights.dtype)
     magnitudes = abs(np.asarray(weights.constant))
     with np.errstate(all="ignore"):
@@ -282,17 +268,42 @@ def modest_constants(
     return None
 
 
-RULES = (
-    replace(
-        fold_batch_norm,
-        guards=(
-            *fold_batch_norm.guards,
-            precision_allows,
-            known_weights,
-            inexact_anyway,
-            unshared_weights,
-            modest_constants,
-        ),
-        stage=Stage.FOLD,
+# `to_int8` folds under these guards alone. Stored calibrations describe the weights that result.
+CAN_FOLD = (inference_statistics, no_activation_between, per_channel, float_weights, in_range, pays_off)
+
+
+@rule(
+    "fold-batch-norm",
+    scaled_anchor,
+    requires=[*CAN_FOLD, precision_allows, known_weights, inexact_anyway, unshared_weights, modest_constants],
+    describe=lambda anchor, links: (
+        f"{', '.join(label_of(link.node) for link in links)} folded into the weights of {mention(anchor)}"
     ),
+    stage=Stage.FOLD,
+    keeps_derivatives=True,
+    follows="Arm Compute Library, which however drops an activation in between",
 )
+def fold_batch_norm(
+    anchor: Node,
+    operands: list[Any],
+    side: int,
+    weight_axes: dict[int, int],
+    links: list[Link],
+    chain: list[Node],
+) -> jax.Array:
+    """Scales after a convolution or matmul that has no kernel go into its weights, and one bias is left."""
+    weights, rank = operands[side], anchor.output.ndim
+    wide = jnp.promote_types(weights.dtype, np.float32)
+    gain, bias = _gain_and_bias(links, [link.affine.operand.array() for link in links], wide, rank)
+    scaled = weights.astype(wide) * placed(gain, weight_axes, weights.ndim)
+    operands[side] = scaled.astype(weights.dtype)
+    result = anchor.rebind(*operands)
+    if bias is not None:
+        result = result + bias.astype(result.dtype)
+    linked = {link.node for link in links}
+    for node in chain:
+        result = result if node in linked else node.rebind(result)
+    return result
+
+
+RULES = (fold_batch_norm,)

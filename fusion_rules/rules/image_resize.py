@@ -21,7 +21,7 @@ from fusion_rules.graph.primitives import READS_MEMORY
 from fusion_rules.graph.shapes import is_at_most
 from fusion_rules.graph.sources import mention
 from fusion_rules.graph.views import is_reshape
-from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.patterns import op
 from fusion_rules.rewriting.rules import guard, rule
 from fusion_rules.rules.resize_input import can_read_through
 from jaxops.conventions import jax_resize
@@ -49,12 +49,11 @@ class Call(NamedTuple):
 _proofs: weakref.WeakKeyDictionary[Jaxpr, Call | None] = weakref.WeakKeyDictionary()
 
 
-@pattern("_resize")
-def image_resize(node: Node) -> Iterator[Match]:
+def _with_call(node: Node) -> dict[str, Call | None]:
     body = node.params["jaxpr"].jaxpr
     if body not in _proofs:
         _proofs[body] = _prove(node) if len(node.inputs) == len(node.outputs) == 1 else None
-    yield Match([node], {"x": node.inputs[0], "node": node, "call": _proofs[body]})
+    return {"call": _proofs[body]}
 
 
 def _prove(node: Node) -> Call | None:
@@ -64,11 +63,10 @@ def _prove(node: Node) -> Call | None:
     precision = dots[0].params["precision"] if dots else jax.lax.Precision.HIGHEST
     if precision == (jax.lax.Precision.HIGHEST,) * 2:
         precision = precision[0]  # as the default is spelled, so that JAX finds the trace in its cache
-    shapes = (each for each in _shapes(node) if not dots or _resized_count(node, *each) == len(dots))
+    shapes = (each for each in _shapes(node) if not dots or _resized_count(node, each[0]) == len(dots))
     methods = _methods({eqn.primitive.name for eqn in eqns})
-    for (shape, mapped), (method, antialias) in itertools.product(
-        itertools.islice(shapes, _MAX_SHAPES), methods
-    ):
+    guesses = itertools.product(itertools.islice(shapes, _MAX_SHAPES), methods)
+    for (shape, mapped), (method, antialias) in guesses:
         function: Any = functools.partial(
             jax.image.resize,
             shape=tuple(length for axis, length in enumerate(shape) if axis not in mapped),
@@ -114,12 +112,13 @@ def _shapes(node: Node) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:
                 yield tuple(before[axis] if axis in mapped else next(others) for axis in range(rank)), mapped
 
 
-def _resized_count(node: Node, shape: tuple[Any, ...], _: Any) -> int:
+def _resized_count(node: Node, shape: tuple[Any, ...]) -> int:
     return sum(before != after for before, after in zip(node.inputs[0].shape, shape, strict=True))
 
 
 @guard
 def real_data(x: Value) -> str | None:
+    """The data is not empty, and is booleans, integers or floats of 16 bits or more."""
     if x.dtype.kind not in "biu" and not (is_float(x.dtype) and x.dtype.itemsize > 1):
         return f"the data is {x.dtype}, and the kernel takes booleans, integers and floats of 16 bits or more"
     return "the array is empty" if 0 in x.shape else None
@@ -127,11 +126,13 @@ def real_data(x: Value) -> str | None:
 
 @guard
 def proven(call: Call | None) -> str | None:
+    """Its equations equal those of a fresh trace of `jax.image.resize`."""
     return None if call else "its equations are not those of a fresh trace of jax.image.resize, by any method"
 
 
 @guard
 def within_limits(x: Value, call: Call) -> str | None:
+    """Its lengths are within the limits of `jaxops.resize`."""
     if all(is_at_most(math.prod(shape), MAX_LENGTH) for shape in (x.shape, call.shape)):
         return None  # too small for any limit, which saves a trace
     try:
@@ -143,7 +144,7 @@ def within_limits(x: Value, call: Call) -> str | None:
 
 @guard
 def faster_on_gpu(node: Node, call: Call) -> str | None:
-    """There, XLA's nearest is as fast as a copy, and fuses with neighbours that a kernel cannot take."""
+    """On a GPU, nearest stays if XLA would fuse it with a neighbour that a kernel cannot take."""
     if call.method != "nearest" or node.graph.root.target.platform == "cpu":
         return None
     x, source = node.inputs[0], node.inputs[0].producer
@@ -172,12 +173,14 @@ def _fusing_reader(value: Value) -> Node | None:
 
 @rule(
     "replace-image-resize",
-    image_resize,
+    op("_resize", "x", "*others", node="node").deriving(_with_call),
     requires=[real_data, proven, within_limits, faster_on_gpu],
     describe=lambda call: f"jax.image.resize with method={call.method!r} and antialias={call.antialias}",
     keeps_derivatives=True,
+    follows="jax.image",
 )
 def replace_image_resize(x: jax.Array, call: Call) -> jax.Array:
+    """`jax.image.resize`, also under `vmap`, becomes `conventions.jax_resize`."""
     return jax.lax.transpose(jax_resize(x, call.shape, call.method, call.antialias), call.order)
 
 

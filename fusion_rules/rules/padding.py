@@ -12,6 +12,7 @@ from fusion_rules.rewriting.rules import guard, rule
 
 @guard
 def zero_fill(fill: Value) -> str | None:
+    """The padding is a constant zero."""
     if views.uniform_value(fill) != 0:
         return "the padding is not a constant zero"
     return None
@@ -19,6 +20,7 @@ def zero_fill(fill: Value) -> str | None:
 
 @guard
 def spatial_edges_only(pad: Node, conv: Node) -> str | None:
+    """It is added at the edges of spatial axes, and no amount is negative or symbolic."""
     spatial = conv.params["dimension_numbers"].lhs_spec[2:]
     for axis, (low, high, interior) in enumerate(pad.params["padding_config"]):
         if axis not in spatial and (low, high, interior) != (0, 0, 0):
@@ -37,15 +39,13 @@ def spatial_edges_only(pad: Node, conv: Node) -> str | None:
     requires=[zero_fill, spatial_edges_only],
     describe=lambda pad: f"{mention(pad)} became the convolution's own padding",
     keeps_derivatives=True,
+    follows="Arm Compute Library",
 )
 def fold_pad(x: jax.Array, weights: jax.Array, pad: Node, conv: Node) -> jax.Array:
+    """A pad before a convolution becomes the convolution's own padding."""
     added = [pad.params["padding_config"][axis] for axis in conv.params["dimension_numbers"].lhs_spec[2:]]
-    padding = tuple(
-        (own[0] + int(more[0]) * dilation, own[1] + int(more[1]) * dilation)
-        for own, more, dilation in zip(
-            conv.params["padding"], added, conv.params["lhs_dilation"], strict=True
-        )
-    )
+    axes = zip(conv.params["padding"], added, conv.params["lhs_dilation"], strict=True)
+    padding = tuple((own[0] + int(more[0]) * gap, own[1] + int(more[1]) * gap) for own, more, gap in axes)
     return conv.rebind(x, weights, padding=padding)
 
 

@@ -8,25 +8,17 @@ import jax
 from fusion_rules.analysis.recognition import jaxops_op
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.sources import mention
-from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.patterns import Match, op, pattern
 from fusion_rules.rewriting.rules import guard, rule
 
 _MAX_BETWEEN = 64
 
 
-@pattern("reorder")
-def reorder_of_reorder(second: Node) -> Iterator[Match]:
-    first = second.inputs[0].producer
-    if first and first.name == "reorder":
-        yield Match([first, second], {"x": first.inputs[0], "first": first, "second": second})
-
-
 @guard
 def same_data(first: Node, second: Node) -> str | None:
-    written, read = (
-        (first.params["target"], first.params["shape"]),
-        (second.params["source"], second.params["shape"]),
-    )
+    """The second reads the layout and the shape that the first wrote."""
+    written = first.params["target"], first.params["shape"]
+    read = second.params["source"], second.params["shape"]
     if written != read:
         return f"one reorder writes {written[1]} in {written[0]}, and the next reads {read[1]} in {read[0]}"
     return None
@@ -34,27 +26,23 @@ def same_data(first: Node, second: Node) -> str | None:
 
 @rule(
     "merge-reorders",
-    reorder_of_reorder,
+    op("reorder", op("reorder", "x", node="first"), node="second"),
     requires=[same_data],
     describe=lambda first, second: (
         f"{first.params['source']} to {first.params['target']} to {second.params['target']} is one reorder"
     ),
     keeps_derivatives=True,
     duplicates=True,
+    follows="clDNN",
 )
 def merge_reorders(x: jax.Array, first: Node, second: Node) -> jax.Array:
+    """Two of `pack`, `unpack` and `reorder` in a row become one."""
     return second.rebind(x, source=first.params["source"])
-
-
-@pattern("reorder")
-def reorder_in_place(reorder: Node) -> Iterator[Match]:
-    if reorder.params["source"] == reorder.params["target"]:
-        yield Match([reorder], {"x": reorder.inputs[0], "reorder": reorder})
 
 
 @guard
 def clean_spare_lanes(x: Value, reorder: Node) -> str | None:
-    """Like a reorder, an elementwise op of jaxops zeroes spare lanes, in its cotangent too."""
+    """There are no spare lanes, or an elementwise op of jaxops has just zeroed them, in its cotangent too."""
     layout, shape = reorder.params["source"], reorder.params["shape"]
     op = jaxops_op(x.producer) if x.producer else None
     if layout.ragged_axes(shape) and not (op and (op.layout, op.shape) == (layout, shape)):
@@ -64,12 +52,16 @@ def clean_spare_lanes(x: Value, reorder: Node) -> str | None:
 
 @rule(
     "cancel-reorders",
-    reorder_in_place,
+    op("reorder", "x", node="reorder").where(
+        lambda reorder: reorder.params["source"] == reorder.params["target"]
+    ),
     requires=[clean_spare_lanes],
     describe=lambda reorder: f"the data is already in {reorder.params['source']}",
     keeps_derivatives=True,
+    follows="clDNN",
 )
 def cancel_reorder(x: jax.Array) -> jax.Array:
+    """A reorder to the layout that the data already has is dropped."""
     return x
 
 
@@ -107,6 +99,7 @@ def transposes_of_resize(second: Node) -> Iterator[Match]:
     keeps_derivatives=lambda between: not any(node.is_call for node in between),
 )
 def merge_transposes(x: jax.Array, first: Node, second: Node, between: list[Node], scalars: list[Any]) -> Any:
+    """Two transposes after a resize or an elementwise op become one."""
     arrays, supply = {first.output: x}, iter(scalars)
     for node in between:
         operands = [arrays[value] if value.ndim else next(supply) for value in node.inputs]

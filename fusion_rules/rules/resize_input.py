@@ -7,20 +7,21 @@ But moving a shift leaves the sums' rounding error behind it. Where that shows, 
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
-from fusion_rules.analysis.dequantization import Dequantization, affine_before, as_dequantization
-from fusion_rules.analysis.recognition import Affine
+from fusion_rules.analysis.dequantization import Dequantization, as_dequantization
+from fusion_rules.analysis.recognition import Affine, Scaled, as_scaled
 from fusion_rules.analysis.resize_facts import has_sums, keeps_offsets
 from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import RESHAPES
 from fusion_rules.graph.shapes import shape_with
 from fusion_rules.graph.sources import label_of, mention
-from fusion_rules.graph.views import before_retyping, is_reshape, is_retyping, moved_axes
-from fusion_rules.rewriting.patterns import Match, op, pattern
+from fusion_rules.graph.views import before_retyping, holds_every_value, is_reshape, is_retyping, moved_axes
+from fusion_rules.rewriting.patterns import op, recognised
 from fusion_rules.rewriting.rules import Stage, guard, rule
 from fusion_rules.rules.quantized.move_guards import constant_parameters, same_along_resized_axes
 from jaxops.core.casting import is_float, is_integer, saturating_cast
@@ -32,25 +33,17 @@ _MIN_GAP = 2**-12
 _ROUNDING = 2**-22  # of the constants that a shift is made of
 
 
-def _holds_every_value(source: np.dtype, target: np.dtype) -> bool:
-    if not is_float(target) or source.kind == "c":
-        return False
-    if is_float(source):
-        return source == target or 1 < source.itemsize < target.itemsize
-    return source.kind == "b" or (
-        source.kind in "iu" and np.iinfo(source).bits <= jax.numpy.finfo(target).nmant + 1
-    )
-
-
 @guard
 def value_preserving(x: Value, cast: Node) -> str | None:
-    if not _holds_every_value(x.dtype, cast.output.dtype):
+    """The cast is to a float type that holds every value."""
+    if not holds_every_value(x.dtype, cast.output.dtype):
         return f"the cast from {x.dtype} to {cast.output.dtype} is not to a float type that holds every value"
     return None
 
 
 @guard
 def rounds_once(resize: Node) -> str | None:
+    """The resize does not round between its passes."""
     resampling = resize.params["resampling"]
     if resampling.is_ordered or (resampling.accumulator and is_integer(resampling.accumulator)):
         return "this resize rounds between its passes"
@@ -67,6 +60,7 @@ def rounds_once(resize: Node) -> str | None:
     duplicates=True,
 )
 def fuse_cast(x: jax.Array, resize: Node) -> jax.Array:
+    """A cast before a resize is dropped, and the kernel converts on load."""
     return resize.rebind(x)
 
 
@@ -77,11 +71,11 @@ def _widening(value: Value) -> tuple[Value, list[Affine]] | None:
         node = value.producer
         if node and node.name == "convert_element_type":
             source = node.inputs[0]
-            is_narrow = not is_float(source.dtype) and _holds_every_value(source.dtype, value.dtype)
+            is_narrow = not is_float(source.dtype) and holds_every_value(source.dtype, value.dtype)
             return (source, steps) if is_narrow else None
-        if not (found := affine_before(value)):
+        if not (found := as_scaled(value)):
             break
-        value, steps = found[0], [found[1], *steps]
+        value, steps = found.data, [found.affine, *steps]
     return None
 
 
@@ -111,36 +105,32 @@ def _shift_on_load(zero_point: np.ndarray | None, source: Value, resize: Node) -
 def _follows_resize(value: Value) -> bool:
     """Whether a scale on `value` fuses into an earlier resize, so that moving it on would gain nothing."""
     for _ in range(_MAX_AFFINE_STEPS):
-        if not (found := affine_before(value)):
+        if not (found := as_scaled(value)):
             return value.producer is not None and value.producer.name == "resize"
-        value = found[0]
+        value = found.data
     return True
 
 
 def can_read_through(value: Value) -> bool:
     """Whether the op that computes `value` is of a kind that these rules take into a resize."""
-    found = affine_before(value)
+    found = as_scaled(value)
     is_dequantized = value.producer is not None and value.producer.name == "jaxops.dequantize"
-    return is_dequantized or bool(_widening(value) or (found and found[1].scales))
+    return is_dequantized or bool(_widening(value) or (found and found.affine.scales))
 
 
-@pattern("resize")
-def resize_of_affine(resize: Node) -> Iterator[Match]:
-    value = before_retyping(resize.inputs[0])
-    if not (value.producer and (found := affine_before(value))):
-        return
-    (x, affine), widening = found, _widening(value)
+def _affine_move(scaled: Scaled, resize: Node) -> dict[str, Any] | None:
+    x, affine, value = scaled.data, scaled.affine, scaled.nodes[0].output
+    widening = _widening(value)
     # Shifting floats later could lose the digits that the shift was meant to expose.
     if not widening and not (affine.scales and value.only_user and not _follows_resize(x)):
-        return
+        return None
     steps, constants, zero_point = [affine], [affine.constant], None
     if widening and not affine.scales:
         constants.append(level := _zero_point_of(widening[1]))
         if (zero_point := _shift_on_load(level, widening[0], resize)) is not None:
             x, steps = widening[0], [each for each in widening[1] if each.scales]
-    captures = {
+    return {
         "x": x,
-        "resize": resize,
         "step": value.producer,
         "zero_point": zero_point,
         "moved": [(each, each.operand.constant) for each in steps],
@@ -149,11 +139,11 @@ def resize_of_affine(resize: Node) -> Iterator[Match]:
         "shifts": not affine.scales,
         "is_narrow": widening is not None,
     }
-    yield Match([value.producer, resize], captures)
 
 
 @guard
 def weights_sum_to_one(shifts: bool, resize: Node) -> str | None:
+    """A shift moves only if each output's weights sum to one."""
     if shifts and not keeps_offsets(resize):
         return "a shift cannot move past this resize, whose weights are not known to sum to one"
     return None
@@ -161,6 +151,7 @@ def weights_sum_to_one(shifts: bool, resize: Node) -> str | None:
 
 @guard
 def one_zero_point(zero_point: np.ndarray | None) -> str | None:
+    """If the data can equal its shift, that is one number, which the kernel subtracts on load."""
     if zero_point is not None and np.any(zero_point != zero_point.flat[0]):
         return "the data can equal its shift, which varies, so zeros would come out as rounding errors"
     return None
@@ -168,6 +159,7 @@ def one_zero_point(zero_point: np.ndarray | None) -> str | None:
 
 @guard
 def modest_scale(scales: list[np.ndarray], resize: Node) -> str | None:
+    """Each scale is positive, and within a factor of 2**32 of 1."""
     totals = (each.astype(float) * resize.params["resampling"].gain for each in scales)
     if all(np.all((each > 1 / _MAX_SCALE) & (each < _MAX_SCALE)) for each in totals):
         return None
@@ -176,7 +168,7 @@ def modest_scale(scales: list[np.ndarray], resize: Node) -> str | None:
 
 @guard
 def only_resized(step: Node) -> str | None:
-    """Scaling after a sum rounds otherwise than scaling before it, and readers must agree."""
+    """Only resizes read the result, since scaling after a sum rounds otherwise than scaling before it."""
     values = [step.output]
     for value in values:
         values += [user.output for user in value.users if is_retyping(user)]
@@ -210,15 +202,18 @@ _moves_after_resize = functools.partial(
 
 def _sums(x: jax.Array, resize: Node, zero_point: np.ndarray | None, gain: float = 1) -> jax.Array:
     """Unscaled values could overflow a 16-bit float, or lose digits in it that a shift then exposes."""
-    dtype = np.dtype(
-        np.float64 if np.float64 in (resize.inputs[0].dtype, resize.output.dtype) else np.float32
-    )
+    is_double = np.float64 in (resize.inputs[0].dtype, resize.output.dtype)
+    dtype = np.dtype(np.float64 if is_double else np.float32)
     resampling, shift = resize.params["resampling"], 0 if zero_point is None else float(zero_point.flat[0])
     resampling = replace(resampling, dtype=dtype, zero_point=shift, gain=resampling.gain * gain)
     return resize.rebind(x, resampling=resampling)
 
 
-@_moves_after_resize(resize_of_affine)
+def _as_affine_op(value: Value) -> Scaled | None:
+    return as_scaled(before_retyping(value))
+
+
+@_moves_after_resize(op("resize", recognised("scaled", _as_affine_op), node="resize").deriving(_affine_move))
 def move_affine(
     x: jax.Array,
     moved: list[tuple[Affine, np.ndarray]],
@@ -227,6 +222,7 @@ def move_affine(
     is_narrow: bool,
     resize: Node,
 ) -> jax.Array:
+    """A scale before a resize moves after it, and so does a shift of integer data."""
     # Floats may lie at an end of their range, so the scale's power of two stays in front, where it is exact.
     gain = 1 if is_narrow or not has_sums(resize) else 2.0 ** math.floor(math.log2(scales[0].min()))
     result = _sums(x, resize, zero_point, gain)
@@ -236,52 +232,49 @@ def move_affine(
     return saturating_cast(result, resize.output.dtype)
 
 
-@pattern("resize")
-def resize_of_dequantize(resize: Node) -> Iterator[Match]:
-    step = resize.inputs[0].producer
-    if not (step and step.name == "jaxops.dequantize" and (found := as_dequantization(step.output))):
-        return
-    zero_point = _shift_on_load(found.zero_point, found.source, resize)
-    captures = {
-        "dequantization": found,
-        "resize": resize,
-        "step": step,
-        "zero_point": zero_point,
-        "constants": found.constants,
-        "scales": [found.scale],
-        "shifts": found.has_zero_point,
+def _as_dequantize_op(value: Value) -> Dequantization | None:
+    return as_dequantization(value) if value.producer and value.producer.name == "jaxops.dequantize" else None
+
+
+def _dequantize_move(dequantization: Dequantization, resize: Node) -> dict[str, Any]:
+    return {
+        "step": dequantization.nodes[-1],
+        "zero_point": _shift_on_load(dequantization.zero_point, dequantization.source, resize),
+        "constants": dequantization.constants,
+        "scales": [dequantization.scale],
+        "shifts": dequantization.has_zero_point,
     }
-    yield Match([step, resize], captures)
 
 
-@_moves_after_resize(resize_of_dequantize)
+@_moves_after_resize(
+    op("resize", recognised("dequantization", _as_dequantize_op), node="resize").deriving(_dequantize_move)
+)
 def move_dequantize(dequantization: Dequantization, zero_point: np.ndarray | None, resize: Node) -> jax.Array:
+    """A `dequantize` before a resize moves after it."""
     resized = _sums(dequantization.source, resize, zero_point)
     if zero_point is not None:
         dequantization = dequantization._replace(zero_point=np.zeros_like(dequantization.zero_point))
     return saturating_cast(dequantization.applied_to(resized, resized.dtype), resize.output.dtype)
 
 
-@pattern("reshape", "squeeze", "broadcast_in_dim")
-def reshape_of_resize(reshape: Node) -> Iterator[Match]:
+def _hoisted_axes(resize: Node, reshape: Node) -> dict[str, Any] | None:
     """Code for one image often adds a batch axis for the resize, and drops it before the next op."""
-    resize, axes = reshape.inputs[0].producer, moved_axes(reshape)
-    if not (resize and resize.name == "resize" and resize.output.only_user and is_reshape(reshape) and axes):
-        return
+    axes = moved_axes(reshape)
     is_followed = any(user.post_ops or is_reshape(user) for user in reshape.output.users)
-    if is_followed and all(each.axis in axes for each in resize.params["resampling"].passes):
-        captures = {"x": resize.inputs[0], "resize": resize, "reshape": reshape, "axes": axes}
-        yield Match([resize, reshape], captures)
+    if not (axes and is_reshape(reshape) and resize.output.only_user and is_followed):
+        return None
+    return {"axes": axes} if all(each.axis in axes for each in resize.params["resampling"].passes) else None
 
 
 @rule(
     "fuse-input",
-    reshape_of_resize,
+    op(RESHAPES, op("resize", "x", node="resize"), node="reshape").deriving(_hoisted_axes),
     describe=lambda reshape: f"{label_of(reshape)} moved before the resize, so that what follows can fuse",
     stage=Stage.QUANTIZE,
     keeps_derivatives=True,
 )
 def hoist_reshape(x: jax.Array, resize: Node, reshape: Node, axes: dict[int, int]) -> jax.Array:
+    """A reshape after a resize that only drops or adds unit axes moves before it."""
     resampling, lengths = resize.params["resampling"], {axes[axis]: x.shape[axis] for axis in axes}
     passes = tuple(replace(each, axis=axes[each.axis]) for each in resampling.passes)
     shape = shape_with(lengths, reshape.output.ndim)

@@ -53,10 +53,10 @@ class Numbers:
         self._is_plain = np.isfinite(values) & (self._tiers == 0)
         self._deviations, varies = _deviations(values, self._is_plain)
         self.varies = varies and len(values) >= _ENOUGH
-        self._views = [_View(values, self._deviations, axes) for axes in _column_axes(values.shape)]
+        self._tables = [_Table(values, self._deviations, axes) for axes in _column_axes(values.shape)]
         usual = np.zeros(values.shape[1:])
-        for view in self._views:
-            usual = np.maximum(usual, view.column_spreads)
+        for table in self._tables:
+            usual = np.maximum(usual, table.column_spreads)
         self._is_rare = abs(self._deviations) > _FAR_OUT * usual
 
     def error(self, actual: Mapping[int, np.ndarray]) -> float:
@@ -69,7 +69,7 @@ class Numbers:
         changes = np.subtract(values, expected, out=np.zeros(values.shape), where=is_finite)
         squares = list(self._set_apart(changes, rows))
         changes *= self._is_plain[rows]
-        squares += [each for view in self._views for each in view.squared_errors(changes, rows)]
+        squares += [each for table in self._tables for each in table.squared_errors(changes, rows)]
         return min(float(np.sqrt(max(squares))), RUINED)
 
     def _set_apart(self, changes: np.ndarray, rows: np.ndarray) -> Iterator[float]:
@@ -89,7 +89,7 @@ class _Part(NamedTuple):
     usual: float  # the variation of an ordinary example
 
 
-class _View:
+class _Table:
     """A result as a table: a row for each example, and a column for each index along `axes`."""
 
     def __init__(self, values: np.ndarray, deviations: np.ndarray, axes: tuple[int, ...]) -> None:
@@ -210,4 +210,6 @@ def _energy(x: np.ndarray) -> float:
 
 
 def _ratio(error: float, variation: float) -> float:
-    return error / variation if variation else RUINED**2 * bool(error)
+    if variation:
+        return error / variation
+    return RUINED**2 if error else 0.0

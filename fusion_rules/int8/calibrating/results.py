@@ -9,7 +9,7 @@ import numpy as np
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Graph, Value
 from fusion_rules.int8.calibrating.errors import Labels, Numbers, Yardstick
-from fusion_rules.int8.layers import WeightedLayer, leading_to
+from fusion_rules.int8.layers import WeightedLayer
 from jaxops.core.casting import is_float, is_integer
 
 Shape = tuple[int, ...]
@@ -25,10 +25,11 @@ class Compared(NamedTuple):
 
 
 def compared(graph: Graph, layers: Sequence[WeightedLayer]) -> Compared:
-    results = [
-        value for value in graph.outputs if value.dtype == bool or jnp.issubdtype(value.dtype, np.number)
-    ]
-    feeding = leading_to(graph, [layer.data for layer in layers])
+    results = [each for each in graph.outputs if each.dtype == bool or jnp.issubdtype(each.dtype, np.number)]
+    feeding = {layer.data for layer in layers}
+    for node in reversed(graph.live_nodes()):
+        if not feeding.isdisjoint(node.outputs):
+            feeding.update(node.inputs)
     last = [layer.node.output for layer in layers if layer.node.output not in feeding]
     return Compared([*results, *last], list(map(_is_label, results)))
 

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 _MAX_EXAMPLES, _MAX_BYTES = 128, 2**27
-_RARE_BATCHES = 2, 4  # the least and the most. They stay whatever their size, and so does one other.
+# Rare batches stay whatever their size, and so does one other.
+_MIN_RARE, _MAX_RARE = 2, 4
 
 
 class Batch(NamedTuple):
@@ -34,7 +35,7 @@ class Sample:
     def add(self, batch: Batch) -> None:
         self._kept.append((self._rng.random(), batch))
         self._kept.sort(key=lambda each: each[0])
-        rare = int(np.clip(_MAX_EXAMPLES // batch.size, *_RARE_BATCHES))
+        rare = int(np.clip(_MAX_EXAMPLES // batch.size, _MIN_RARE, _MAX_RARE))
         while len(self._kept) > rare + 1 and self._is_too_large():
             ordinary = np.argsort(self._rarity(), kind="stable")[:-rare]
             del self._kept[ordinary.max()]

@@ -1,6 +1,5 @@
 """Runs the float function once on every batch, and gathers all that calibration needs to know of it."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -71,7 +70,9 @@ class Survey:
     def _start(self, arguments: tuple[Any, ...]) -> None:
         with batches.explaining_failure(0, arguments):
             self.first_arguments, self.first = arguments, self._read(arguments)
-        self._is_label = compared(self.first.graph, self.first.layers).is_label
+        values, self._is_label = compared(self.first.graph, self.first.layers)
+        last = values[len(self._is_label) :]
+        self._last_layers = [layer for layer in self.first.layers if layer.node.output in last]
         self._weight_checks = list(map(weight_checks, self.first.layers))
         self.statistics = [ranges.Statistics() for _ in self.first.layers]
         self._sums = [np.zeros(layer.channels) for layer in self.first.layers]
@@ -104,15 +105,8 @@ class Survey:
             channels = np.moveaxis(np.asarray(x, np.float32), layer.result_channel_axis, 0)
             rows = channels.reshape(len(channels), -1)
             # Every batch needs as many as the first, even if the channels follow a length.
-            extremes.append(
-                np.resize(np.stack([rows.min(axis=1), rows.max(axis=1)], axis=1), (len(layer.weights), 2))
-            )
+            extremes.append(np.resize(np.stack([rows.min(1), rows.max(1)], axis=1), (len(layer.weights), 2)))
         return extremes
-
-    @functools.cached_property
-    def _last_layers(self) -> list[WeightedLayer]:
-        values = compared(self.first.graph, self.first.layers).values[len(self._is_label) :]
-        return [layer for layer in self.first.layers if layer.node.output in values]
 
     def _observed(self, arguments: Any) -> tuple[list[_Observation], list[Any]]:
         """This is traced once for each shape."""
@@ -127,9 +121,8 @@ class Survey:
         for layer, x in zip(layers, values, strict=False):
             x = x.astype(np.float32)
             means = x.mean([axis for axis in range(x.ndim) if axis != layer.channel_axis])
-            observations.append(
-                _Observation(ranges.spread_samples(x), jnp.stack([x.min(), x.max()]), x.size, means)
-            )
+            extremes = jnp.stack([x.min(), x.max()])
+            observations.append(_Observation(ranges.spread_samples(x), extremes, x.size, means))
         return observations, values[len(layers) :]
 
     def _vary_batch_size(self) -> None:

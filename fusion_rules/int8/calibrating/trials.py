@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusion_rules.graph.graph import Value, run_nodes
+from fusion_rules.graph.graph import run_nodes
 from fusion_rules.int8 import ranges
 from fusion_rules.int8.calibrating.progress import Progress
 from fusion_rules.int8.calibrating.results import compared
@@ -79,27 +79,18 @@ class Trials:
             scale, zero_point = ranges.grid(*limits[place])
             grid = np.array([scale, -zero_point, 255 - zero_point], np.float32)
             settings[place] = (jax.device_put(grid), *self._rounded[place])
-        return {
-            number: jax.device_get(self._run(settings, self._batches[number].arguments)) for number in numbers
-        }
+        return {each: jax.device_get(self._run(settings, self._batches[each].arguments)) for each in numbers}
 
 
 def _simulated(read: Callable[[Any], Program], settings: dict[int, Any], arguments: Any) -> list[jax.Array]:
     """The values of `Compared`. A scale of 0 in a layer's settings leaves its input as it is."""
     graph, layers, arrays = read(arguments)
-    operands = {place: [Value(jax.typeof(x)) for x in each] for place, each in settings.items()}
-    arrays |= {v: x for place in settings for v, x in zip(operands[place], settings[place], strict=True)}
     graph.outputs = compared(graph, layers).values
 
-    def snapped(x: jax.Array, place: int, grid: jax.Array, *_: Any) -> jax.Array:
-        steps = jnp.clip(jnp.rint(x.astype(np.float32) / grid[0]), grid[1], grid[2])
-        return jnp.where(grid[0] > 0, steps * grid[0], x.astype(np.float32))
+    def snapped(x: jax.Array, place: int) -> jax.Array:
+        (scale, low, high), x = settings[place][0], x.astype(np.float32)
+        return jnp.where(scale > 0, jnp.clip(jnp.rint(x / scale), low, high) * scale, x)
 
-    conversions = Conversions(
-        quantize=snapped,
-        dequantize=lambda x, dtype, *_: x.astype(dtype),
-        weights=lambda place, grid, weights, bias: (weights, bias),
-        operands=operands.__getitem__,
-    )
+    conversions = Conversions(snapped, lambda x, dtype, _: x.astype(dtype), lambda place: settings[place][1:])
     Placement(graph, {place: layers[place] for place in settings}).rewrite(conversions)
     return [jnp.asarray(x) for x in run_nodes(graph.live_nodes(), arrays, graph.outputs)]

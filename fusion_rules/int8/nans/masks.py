@@ -15,59 +15,49 @@ from fusion_rules.graph.shapes import placed
 from fusion_rules.int8.layers import why_not_weighted
 from jaxops.core.casting import is_float
 
-# Booleans that broadcast to a value's shape. A rule gets None for an operand that has no NaN.
+# Booleans that broadcast to a value's shape. A mask function gets None for an operand that has no NaN.
 Mask = Any
 
 
-def mask_rule(node: Node) -> Callable[..., Mask] | None:
+def mask_function(node: Node) -> Callable[..., Mask] | None:
     """The function from the operands' masks to the result's, if `node` is such an op."""
     if len(node.outputs) != 1 or not node.is_pure or not is_float(node.output.dtype):
         return None
     if jnp.finfo(node.output.dtype).maxexp < np.finfo(np.float32).maxexp:
         return None  # float16 overflows at everyday sizes.
-    rule: Callable[..., Mask] | None = None
     if node.name in primitives.PRODUCTS:
-        rule = None if why_not_weighted(node) else _convolved if "padding" in node.params else _multiplied
-    elif node.name in primitives.REDUCTIONS:
-        rule = _reduced
-    elif node.name in primitives.POOLS:
-        rule = _pooled
-    elif node.name in primitives.MOVES_NANS:
-        rule = _moved if all(is_float(each.dtype) for each in node.inputs) else None
-    elif _is_total(node):
-        rule = _joined
-    return rule and functools.partial(rule, node)
+        if why_not_weighted(node):
+            return None
+        if node.name == "dot_general":
+            return lambda mask, _: mask.any(axis=-1, keepdims=True)
+        return functools.partial(_convolved, node)
+    if node.name in primitives.REDUCTIONS:
+        return lambda mask: mask.any(axis=node.params["axes"])
+    if node.name in primitives.POOLS:
+        keys = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+        return lambda mask: _in_windows(mask, node.inputs[0].shape, *(node.params[key] for key in keys))
+    if node.name in primitives.MOVES_NANS:
+        return functools.partial(_moved, node) if all(is_float(each.dtype) for each in node.inputs) else None
+    return functools.partial(_joined, node) if _is_nan_safe(node) else None
 
 
-def _is_total(node: Node) -> bool:
+def _is_nan_safe(node: Node) -> bool:
     if node.name == "div":
         divisor = views.unbroadcast(node.inputs[1], node.output.ndim).constant
         return divisor is not None and bool(np.all(divisor != 0))
     if node.name == "integer_pow":
         return bool(node.params["y"] > 0)
-    steps = node.post_ops.steps if node.post_ops else None
-    return steps is not None and (
-        node.name in primitives.NAN_SAFE_ACTIVATIONS
-        or all(each.primitive.name in primitives.NAN_SAFE_STEPS and is_float(each.dtype) for each in steps)
-    )
+    if not node.post_ops:
+        return False
+    if node.name in primitives.NAN_SAFE_ACTIVATIONS:
+        return True
+    steps = node.post_ops.steps
+    return all(each.primitive.name in primitives.NAN_SAFE_STEPS and is_float(each.dtype) for each in steps)
 
 
 def _joined(node: Node, *masks: Mask) -> Mask:
     joined = functools.reduce(jnp.logical_or, [each for each in masks if each is not None])
     return joined.reshape((1,) * (node.output.ndim - joined.ndim) + joined.shape)
-
-
-def _multiplied(node: Node, mask: Mask, _: None) -> Mask:
-    return mask.any(axis=-1, keepdims=True)
-
-
-def _reduced(node: Node, mask: Mask) -> Mask:
-    return mask.any(axis=node.params["axes"])
-
-
-def _pooled(node: Node, mask: Mask) -> Mask:
-    keys = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
-    return _in_windows(mask, node.inputs[0].shape, *(node.params[key] for key in keys))
 
 
 def _convolved(node: Node, mask: Mask, _: None) -> Mask:
@@ -95,9 +85,8 @@ def _convolved(node: Node, mask: Mask, _: None) -> Mask:
 
 def _in_windows(mask: Mask, shape: Any, window: Any, strides: Any, padding: Any, *dilations: Any) -> Mask:
     moves = zip(window, strides, map(tuple, padding), dilations[0], strict=True)
-    lengths = [
-        mask.shape[axis] if move == (1, 1, (0, 0), 1) else shape[axis] for axis, move in enumerate(moves)
-    ]
+    is_still = [move == (1, 1, (0, 0), 1) for move in moves]
+    lengths = [mask.shape[axis] if is_still[axis] else length for axis, length in enumerate(shape)]
     whole = jnp.broadcast_to(mask, lengths).astype(np.float32)
     return lax.reduce_window(whole, 0.0, lax.add, window, strides, padding, *dilations) > 0
 

@@ -15,9 +15,9 @@ import numpy as np
 from fusion_rules.analysis.intervals import interval_of
 from fusion_rules.graph.graph import Graph, Node, Value
 from fusion_rules.graph.primitives import SELECTIONS
-from fusion_rules.graph.reading import splice, trace_replacement
 from fusion_rules.int8.nans.addend import nan_addend
-from fusion_rules.int8.nans.masks import Mask, mask_rule
+from fusion_rules.int8.nans.masks import Mask, mask_function
+from fusion_rules.rewriting.replacing import replace_node
 from jaxops.core.casting import is_float
 from layouts import jax_compat
 
@@ -38,25 +38,25 @@ class _Stretches:
         self._conversions = {node for node in inserted if node.name in _CONVERSIONS}
         self._checks: set[Node] = set()  # the conversions whose input may not be finite
         # The nodes whose result is finite although it may stand for a NaN, and how they pass one on
-        self._rules: dict[Node, Callable[..., Mask]] = {}
+        self._masking: dict[Node, Callable[..., Mask]] = {}
         self._finite: set[Value] = set()
         self._after_check: set[Value] = set()
         for node in graph.live_nodes():
             if not self._after_check.isdisjoint(node.inputs):
                 self._after_check.update(node.outputs)
             is_conversion = node in self._conversions
-            rule = (lambda mask, *_: mask) if is_conversion else mask_rule(node)
-            if rule is None or node.output.is_constant:
+            masking = (lambda mask, *_: mask) if is_conversion else mask_function(node)
+            if masking is None or node.output.is_constant:
                 continue
             if is_conversion and not self._is_finite(node.inputs[0]):
                 self._checks.add(node)
                 self._after_check.add(node.output)
             elif not all(map(self._is_finite, node.inputs)):
                 continue
-            elif not any(each.producer in self._rules for each in node.inputs):
+            elif not any(each.producer in self._masking for each in node.inputs):
                 self._finite.add(node.output)
                 continue
-            self._rules[node] = rule
+            self._masking[node] = masking
             self._finite.add(node.output)
 
     def _is_finite(self, value: Value) -> bool:
@@ -66,16 +66,16 @@ class _Stretches:
         return value not in self._after_check and interval_of(value) is not None
 
     def exits(self) -> list[Value]:
-        values = (node.output for node in self._rules)
-        return [x for x in values if x.is_output or any(user not in self._rules for user in x.users)]
+        values = (node.output for node in self._masking)
+        return [x for x in values if x.is_output or any(user not in self._masking for user in x.users)]
 
     def carriers(self, value: Value) -> list[Node]:
-        return [user for user in value.users if user in self._rules]
+        return [user for user in value.users if user in self._masking]
 
     def addend(self, value: Value) -> tuple[list[Value], Any]:
         """The checked values that `value` comes from, and the program that gives its mask from them."""
         wanted, nodes = {value}, []
-        for node in reversed(self._rules):
+        for node in reversed(self._masking):
             if node.output in wanted:
                 nodes.append(node)
                 wanted.update(() if node in self._checks else node.inputs)
@@ -96,7 +96,7 @@ class _Stretches:
                 if result in floats:
                     masks[result] = ~jnp.isfinite(floats[result])
                 else:
-                    masks[result] = self._rules[node](*map(masks.get, node.inputs))
+                    masks[result] = self._masking[node](*map(masks.get, node.inputs))
             # Adding -0 changes no number, not even a zero's sign.
             return jnp.where(masks[value], floats.get(value, np.nan), -0.0).astype(value.dtype)
 
@@ -109,14 +109,12 @@ def _add(value: Value, sources: list[Value], addend: Any, carriers: list[Node]) 
     """Every reader of `value` but `carriers` gets it with its NaNs."""
     node = value.producer
     assert node is not None
-    inputs = list(dict.fromkeys([*node.inputs, *sources]))
 
-    def replacement(*given: jax.Array) -> list[jax.Array]:
-        arrays = dict(zip(inputs, given, strict=True))
-        plain = node.rebind(*(arrays[each] for each in node.inputs))
-        return [plain + nan_addend(addend, *(arrays[each] for each in sources)), plain]
+    def replacement(operands: list[jax.Array], checked: list[jax.Array]) -> list[jax.Array]:
+        plain = node.rebind(*operands)
+        return [plain + nan_addend(addend, *checked), plain]
 
-    restored, plain = splice(node, trace_replacement(node, replacement, inputs), inputs, [node])
+    restored, plain = replace_node(node, replacement, node.inputs, sources)
     for user in carriers:
         user.inputs = [plain if each is restored else each for each in user.inputs]
         del restored.users[user]

@@ -16,12 +16,12 @@ from fusion_rules.graph.primitives import PRODUCTS
 from fusion_rules.graph.shapes import long_axes, shape_with
 from fusion_rules.graph.sources import label_of, mention
 from fusion_rules.graph.storage import storage_of
-from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.patterns import op, recognised
 from fusion_rules.rewriting.rules import Stage, guard, rule
 from fusion_rules.rules.choose_layout import fills_vectors, has_cpu_kernels, repays_a_kernel, why_no_layer
-from fusion_rules.rules.quantized import move_guards
 from fusion_rules.rules.quantized.keep_nan import nan_can_be_kept
-from fusion_rules.rules.quantized.move_dequantize import describe_move
+from fusion_rules.rules.quantized.move_dequantize import FOLLOWS, describe_move, of_dequantized
+from fusion_rules.rules.quantized.move_guards import constant_parameters
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
 from jaxops.layers.layer import WORD
 
@@ -54,6 +54,7 @@ def integer_product(node: Node, x: jax.Array, weights: Any, zero_point: int) -> 
 
 @guard
 def has_int8_kernel(node: Node, anchor: Anchor | str) -> str | None:
+    """A kernel covers its geometry, and each group has one channel or a multiple of four input channels."""
     if reason := why_no_layer(node, anchor):
         return reason
     assert isinstance(anchor, Anchor)
@@ -65,30 +66,28 @@ def has_int8_kernel(node: Node, anchor: Anchor | str) -> str | None:
 
 @guard
 def sums_fit(node: Node, anchor: Anchor) -> str | None:
+    """A sum has at most 65,793 terms, so it fits in int32."""
     return f"the sums of {mention(node)} could overflow int32" if anchor.layer.terms > _MAX_TERMS else None
 
 
-@pattern(*PRODUCTS)
-def _of_dequantized(node: Node) -> Iterator[Match]:
-    found = as_dequantization(node.inputs[0])
-    if found and found.mask is None and found.integer_dtype.itemsize == 1:
-        anchor = as_anchor(node)
-        captures = {"node": node, "anchor": anchor, "dequantization": found, "dequantizations": [found]}
-        is_layer = isinstance(anchor, Anchor) or (_is_symbolic(node) and _has_plain_weights(node))
-        weights = _as_weights(node) if is_layer else None
-        yield Match([*found.nodes, node], captures | {"constants": found.constants, "weights": weights})
+def _as_layer(node: Node, dequantization: Dequantization) -> dict[str, Any] | None:
+    if dequantization.integer_dtype.itemsize != 1:
+        return None
+    anchor = as_anchor(node)
+    is_layer = isinstance(anchor, Anchor) or (is_symbolic(node) and has_plain_weights(node, node.inputs[1]))
+    return {"anchor": anchor, "weights": _as_weights(node) if is_layer else None}
 
 
-def _is_symbolic(node: Node) -> bool:
+def is_symbolic(node: Node) -> bool:
     return any(map(jax.export.is_symbolic_dim, node.inputs[0].shape))
 
 
-def _has_plain_weights(node: Node) -> bool:
+def has_plain_weights(node: Node, weights: Value) -> bool:
     """Whether they are filters, or a matrix with one axis summed."""
     if node.name != "dot_general":
         return True
     (summed, _), (batch, _) = node.params["dimension_numbers"]
-    return node.inputs[1].ndim == 2 and len(summed) == 1 and not batch
+    return weights.ndim == 2 and len(summed) == 1 and not batch
 
 
 def _as_weights(node: Node) -> Weights | None:
@@ -137,6 +136,7 @@ def _step_sizes(peaks: np.ndarray, is_positive: np.ndarray) -> Iterator[tuple[np
 
 @guard
 def one_whole_zero_point(dequantization: Dequantization) -> str | None:
+    """The data has one scale, and one zero point that its dtype holds."""
     if any(each.size > 1 for each in dequantization.constants):
         return "the data's scale or zero point varies, so it cannot be taken out of the sums"
     zero_point, limits = dequantization.zero_point.item(), np.iinfo(dequantization.integer_dtype)
@@ -147,12 +147,11 @@ def one_whole_zero_point(dequantization: Dequantization) -> str | None:
 
 @guard
 def int8_weights(node: Node, weights: Weights | None, dequantization: Dequantization) -> str | None:
+    """Each output channel's weights are int8 multiples of one step, and float32 can scale the sums."""
     if weights is None:
         return f"the weights of {mention(node)} are not int8 steps of one constant scale per output channel"
-    factors, limits = (
-        abs(weights.scale.astype(float) * float(dequantization.scale.flat[0])),
-        np.finfo(np.float32),
-    )
+    factors = abs(weights.scale.astype(float) * float(dequantization.scale.flat[0]))
+    limits = np.finfo(np.float32)
     if np.any((factors > limits.max) | ((factors < limits.tiny) & (factors > 0))):
         return "the product of the data's and the weights' scales would leave the range of float32"
     if node.output.dtype.itemsize > 4:
@@ -162,9 +161,9 @@ def int8_weights(node: Node, weights: Weights | None, dequantization: Dequantiza
 
 @rule(
     "move-dequantize",
-    _of_dequantized,
+    of_dequantized(PRODUCTS).deriving(_as_layer),
     requires=[
-        move_guards.constant_parameters,
+        constant_parameters,
         has_cpu_kernels,
         has_int8_kernel,
         int8_weights,
@@ -177,8 +176,10 @@ def int8_weights(node: Node, weights: Weights | None, dequantization: Dequantiza
     describe=lambda node, dequantization: f"{describe_move(node, dequantization)} and int8 weights",
     stage=Stage.QUANTIZE,
     duplicates=True,
+    follows=FOLLOWS,
 )
 def past_product(node: Node, dequantization: Dequantization, weights: Weights) -> jax.Array:
+    """A dequantization of 8-bit data moves past a convolution or matmul, which then has exact int32 sums."""
     scale, zero_point = (each.item() for each in dequantization.constants)
     sums = integer_product(node, dequantization.integers(), weights.integers, int(zero_point))
     result, place = sums.astype(np.float32), (output_axes(node)[1], sums.ndim)
@@ -196,7 +197,7 @@ def past_product(node: Node, dequantization: Dequantization, weights: Weights) -
 @guard
 def symbolic_sums_fit(node: Node) -> str | None:
     weights = node.inputs[1]
-    if not _is_symbolic(node) or not weights.is_constant:
+    if not is_symbolic(node) or not weights.is_constant:
         return f"{mention(node)} has known lengths, or weights that are not closed over"
     terms = weights.size // weights.shape[output_axes(node)[0]]
     return f"the sums of {mention(node)} could overflow int32" if terms > _MAX_TERMS else None
@@ -205,13 +206,7 @@ def symbolic_sums_fit(node: Node) -> str | None:
 # No kernel takes a symbolic shape. `to_int8` adds this rule, so that an export has the kernels' exact sums.
 past_symbolic_product = replace(
     past_product,
-    guards=(
-        move_guards.constant_parameters,
-        int8_weights,
-        symbolic_sums_fit,
-        one_whole_zero_point,
-        nan_can_be_kept,
-    ),
+    guards=(constant_parameters, int8_weights, symbolic_sums_fit, one_whole_zero_point, nan_can_be_kept),
 )
 
 
@@ -231,11 +226,9 @@ def _before_widening(value: Value) -> tuple[Value, int] | None:
     return (value, zero_point) if limits.min <= zero_point <= limits.max else None
 
 
-@pattern(*PRODUCTS)
-def _of_integers(node: Node) -> Iterator[Match]:
-    data, weights = _before_widening(node.inputs[0]), node.inputs[1]
-    if not data or node.output.dtype != np.int32 or weights.dtype.kind not in "iu":
-        return
+def _as_integer_layer(node: Node, data: tuple[Value, int], weights: Value) -> dict[str, Any] | None:
+    if node.output.dtype != np.int32 or weights.dtype.kind not in "iu":
+        return None
     integers: Any
     if (contents := weights.constant) is not None:
         integers = contents.astype(np.int8)
@@ -243,38 +236,47 @@ def _of_integers(node: Node) -> Iterator[Match]:
     else:
         integers, offset = _before_widening(weights) or (weights, 0)
         fits = integers.dtype == np.int8 and not offset
-    if fits:
-        captures = {"x": data[0], "zero_point": data[1], "weights": integers}
-        yield Match([node], {"node": node, "anchor": as_anchor(node), **captures})
+    captures = {"x": data[0], "zero_point": data[1], "weights": integers, "anchor": as_anchor(node)}
+    return captures if fits else None
 
 
-narrow_integers = rule(
+_OF_BYTES = op(PRODUCTS, recognised("data", _before_widening), "weights", node="node")
+
+
+@rule(
     "narrow-integers",
-    _of_integers,
+    _OF_BYTES.deriving(_as_integer_layer),
     requires=[has_cpu_kernels, has_int8_kernel, repays_a_kernel],
     describe=lambda node, x: f"{label_of(node)} multiplies {x.dtype} by int8, with exact int32 sums",
     stage=Stage.QUANTIZE,
-)(integer_product)
+)
+def narrow_integers(node: Node, x: jax.Array, weights: Any, zero_point: int) -> jax.Array:
+    """A convolution or matmul of 8-bit data and int8 weights with an int32 result gets a kernel. Both may be
+    widened first, and the data less a zero point.
+    """
+    return integer_product(node, x, weights, zero_point)
 
 
-@pattern("conv_general_dilated")
-def _of_integers_on_gpu(node: Node) -> Iterator[Match]:
-    """Those that cuDNN cannot take. It gives no int32 results, and wants channels in fours in each group."""
-    if node.graph.root.target.platform != "gpu":
-        return
+def _is_beyond_cudnn(node: Node) -> bool:
+    """It gives no int32 results, and wants channels in fours in each group."""
+    if node.graph.root.target.platform != "gpu" or node.name != "conv_general_dilated":
+        return False
     groups = node.params["feature_group_count"]
     features, channels, *_ = node.params["dimension_numbers"].rhs_spec
     shape = node.inputs[1].shape
     is_ragged = groups > 1 and (shape[features] % (WORD * groups) != 0 or shape[channels] % WORD != 0)
-    if node.output.is_output or is_ragged:
-        yield from _of_integers.find(node)
+    return node.output.is_output or is_ragged
 
 
-exact_on_gpu = rule(
+@rule(
     "narrow-integers",
-    _of_integers_on_gpu,
+    _OF_BYTES.where(_is_beyond_cudnn).deriving(_as_integer_layer),
     describe=lambda node: f"{label_of(node)} sums exactly in float64, as cuDNN has no integer form of it",
     stage=Stage.QUANTIZE,
-)(integer_product)
+)
+def exact_on_gpu(node: Node, x: jax.Array, weights: Any, zero_point: int) -> jax.Array:
+    """On a GPU, an integer convolution that cuDNN cannot run sums exactly in float64."""
+    return integer_product(node, x, weights, zero_point)
+
 
 RULES = (past_product, exact_on_gpu, narrow_integers)

@@ -5,7 +5,7 @@ Integers and constants carry no derivative, so none changes, except where a `fak
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +19,12 @@ from fusion_rules.analysis.dequantization import Dequantization, as_dequantizati
 from fusion_rules.analysis.exactness import as_ratio
 from fusion_rules.analysis.recognition import RELU, Bounds
 from fusion_rules.graph import views
-from fusion_rules.graph.graph import Node
-from fusion_rules.graph.primitives import CLAMPS, RESIZES
+from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.primitives import CLAMPS, POOLS, RESIZES
 from fusion_rules.graph.sources import label_of, mention
-from fusion_rules.rewriting.patterns import Match, Pattern, pattern
+from fusion_rules.rewriting.patterns import Match, Pattern, op, pattern, recognised
 from fusion_rules.rewriting.rules import Guard, Rule, Stage, rule
+from fusion_rules.rules import upstream
 from fusion_rules.rules.quantized import move_guards as guards
 from fusion_rules.rules.quantized.keep_nan import nan_can_be_kept
 from jaxops.core.casting import saturating_cast
@@ -32,26 +33,23 @@ from jaxops.layers.integer_pool import integer_pool
 from jaxops.resizing.primitive import resize_p
 from layouts.jax_compat import jaxpr_as_fun
 
-
-def _match(nodes: Sequence[Node], found: Sequence[Dequantization], **more: Any) -> Match:
-    node = nodes[-1]
-    captures = {
-        "node": node,
-        "others": node.inputs[1:],
-        "dequantizations": list(found),
-        "dequantization": found[0],
-    }
-    captures |= {"constants": [constant for each in found for constant in each.constants], "resize": node}
-    return Match([*(n for each in found for n in each.nodes), *nodes], captures | more)
+FOLLOWS = "OpenVINO's low-precision transformations"
 
 
-def _of_first_operand(node: Node) -> Iterator[Match]:
-    found = as_dequantization(node.inputs[0])
-    is_resize = node.name in RESIZES
-    # An elementwise op broadcasts by itself, so there is nothing to gain before one.
-    is_operand = node.name == "broadcast_in_dim" and any(user.post_ops for user in node.output.users)
-    if found and (is_resize or found.mask is None) and not is_operand:
-        yield _match([node], [found])
+def _captures(*found: Dequantization) -> dict[str, Any]:
+    constants = [constant for each in found for constant in each.constants]
+    return {"dequantization": found[0], "dequantizations": list(found), "constants": constants}
+
+
+def _as_unmasked(value: Value) -> Dequantization | None:
+    found = as_dequantization(value)
+    return found if found and found.mask is None else None
+
+
+def of_dequantized(names: Iterable[str], recognise: Callable[[Value], Any] = _as_unmasked) -> Pattern:
+    """One of these ops, whose first operand is a dequantization."""
+    first = op(names, recognised("dequantization", recognise), "*others", node="node")
+    return first.deriving(lambda dequantization: _captures(dequantization))
 
 
 def describe_move(node: Node, dequantization: Dequantization) -> str:
@@ -59,24 +57,19 @@ def describe_move(node: Node, dequantization: Dequantization) -> str:
     return f"{label_of(node)} runs on the {dequantization.integer_dtype} values of {source}"
 
 
-@pattern()
-def _as_written(node: Node) -> Iterator[Match]:
-    if (found := as_dequantization(node.output)) and not found.is_rewritten:
-        yield Match(found.nodes, {"dequantization": found})
+_AS_WRITTEN = recognised("dequantization", as_dequantization)
 
 
-@rule("move-dequantize", _as_written)
+@rule("move-dequantize", _AS_WRITTEN.where(lambda dequantization: not dequantization.is_rewritten))
 def _for_other_readers(dequantization: Dequantization) -> jax.Array:
     """They must see the same rounding as the op that has moved."""
     return dequantization.applied_to(dequantization.integers())
 
 
-def _moves(
-    names: Sequence[str], *requires: Guard, find: Callable[[Node], Iterator[Match]] = _of_first_operand
-) -> Callable[[Callable[..., Any]], Rule]:
+def _moves(where: Pattern, *requires: Guard) -> Callable[[Callable[..., Any]], Rule]:
     make = rule(
         "move-dequantize",
-        Pattern(frozenset(names), find),
+        where,
         requires=[
             guards.constant_parameters,
             *requires,
@@ -88,20 +81,22 @@ def _moves(
         stage=Stage.QUANTIZE,
         keeps_derivatives=lambda dequantizations: not any(each.is_fake for each in dequantizations),
         duplicates=True,
+        follows=FOLLOWS,
     )
     return lambda replacement: replace(make(replacement), follow_up=_for_other_readers)
 
 
 @_moves(
-    RESIZES,
+    of_dequantized(RESIZES, as_dequantization).deriving(lambda node: {"resize": node}),
     guards.nearest_only,
     guards.constant_sizes,
     guards.no_pads,
-    guards.no_align_corners,
-    guards.spatial_axes_in_v1,
+    upstream.no_align_corners,
+    upstream.spatial_axes_in_v1,
     guards.same_along_resized_axes,
 )
 def past_resize(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> Any:
+    """A dequantization moves past a resize."""
     resampling = node.params["resampling"]
     picking = replace(resampling, dtype=dequantization.integer_dtype)
     picked = resize_p.bind(dequantization.integers(), resampling=picking, backend=node.params["backend"])
@@ -109,9 +104,21 @@ def past_resize(dequantization: Dequantization, node: Node, others: list[jax.Arr
     return jaxpr_as_fun(node.params["original"])(result, *others) if "original" in node.params else result
 
 
-@_moves(list(CONSTANT_MOVES), guards.constants_can_follow, guards.order_kept, guards.no_fill)
+def _is_worth_passing(node: Node) -> bool:
+    """An elementwise op broadcasts by itself, so there is nothing to gain before one."""
+    return node.name != "broadcast_in_dim" or not any(user.post_ops for user in node.output.users)
+
+
+@_moves(
+    of_dequantized(CONSTANT_MOVES).where(_is_worth_passing),
+    guards.constants_can_follow,
+    guards.order_kept,
+    guards.no_fill,
+)
 def past_selection(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> list[jax.Array]:
-    """For ops that only choose and rearrange elements."""
+    """A dequantization moves past a reshape, squeeze, broadcast, transpose, flip, slice, split, gather, or
+    reduced max or min. So it passes channel shuffles, depth to space, crops, and padding that copies edges.
+    """
     changed = {"fill_value": None} if node.name == "gather" else {}
     results = jax.tree.leaves(node.rebind(dequantization.integers(), *others, **changed))
     moves = (functools.partial(CONSTANT_MOVES[node.name], node, index) for index in range(len(results)))
@@ -119,21 +126,22 @@ def past_selection(dequantization: Dequantization, node: Node, others: list[jax.
 
 
 @_moves(
-    ["reduce_window_max", "reduce_window_min"],
+    of_dequantized(["reduce_window_max", "reduce_window_min"]),
     guards.same_within_windows,
     guards.no_negative_scale,
     guards.no_fill,
 )
 def past_max_pool(dequantization: Dequantization, node: Node) -> jax.Array:
+    """A dequantization moves past a max or min pool."""
     keys = ("window_dimensions", "window_strides", "padding", "window_dilation")
     windows = tuple(zip(*(node.params[key] for key in keys), strict=True))
-    return dequantization.applied_to(
-        integer_pool(dequantization.integers(), windows, node.name.endswith("max"))
-    )
+    pooled = integer_pool(dequantization.integers(), windows, POOLS[node.name] == "max")
+    return dequantization.applied_to(pooled)
 
 
-@_moves(["reduce_window_sum"], guards.same_within_windows, guards.no_counted_padding)
+@_moves(of_dequantized(["reduce_window_sum"]), guards.same_within_windows, guards.no_counted_padding)
 def past_average_pool(dequantization: Dequantization, node: Node) -> jax.Array:
+    """A dequantization moves past an average pool, whose sums are floats."""
     scale, zero_point = dequantization.constants
     sums = node.rebind(dequantization.integers().astype(scale.dtype))
     # The whole part comes off exactly, so that a large zero point takes no digits with it.
@@ -145,24 +153,28 @@ def past_average_pool(dequantization: Dequantization, node: Node) -> jax.Array:
     return result.astype(dequantization.dtype)
 
 
-def _of_clamp(is_relu: bool, node: Node) -> Iterator[Match]:
+@pattern(*CLAMPS)
+def _of_clamp(node: Node) -> Iterator[Match]:
     for data in node.inputs if recognition.is_plain(node) else ():
-        if (found := as_dequantization(data)) and found.mask is None:
+        if found := _as_unmasked(data):
             nodes = recognition.with_other_bound(node, data)
             bounds = recognition.clamp_bounds(nodes, data)
-            if bounds and (bounds == RELU) == is_relu and nodes[-1].output.dtype == data.dtype:
-                yield _match(nodes, [found], bounds=bounds, data=data)
+            if bounds and nodes[-1].output.dtype == data.dtype:
+                captures = {"node": nodes[-1], "bounds": bounds, "data": data}
+                yield Match([*found.nodes, *nodes], captures | _captures(found))
 
 
-@_moves(CLAMPS, guards.no_zero_point, guards.no_negative_scale, find=functools.partial(_of_clamp, True))
+@_moves(_of_clamp.where(lambda bounds: bounds == RELU), guards.no_zero_point, guards.no_negative_scale)
 def past_relu(dequantization: Dequantization, data: jax.Array) -> jax.Array:
+    """A dequantization moves past relu."""
     if dequantization.integer_dtype.kind == "u":
         return data
     return dequantization.applied_to(jnp.maximum(dequantization.integers(), 0))
 
 
-@_moves(CLAMPS, guards.per_tensor, guards.bounds_survive, find=functools.partial(_of_clamp, False))
+@_moves(_of_clamp.where(lambda bounds: bounds != RELU), guards.per_tensor, guards.bounds_survive)
 def past_clamp(dequantization: Dequantization, bounds: Bounds) -> jax.Array:
+    """A dequantization moves past a clamp or relu6. Bounds that fall on integers keep the data integer."""
     limits, is_exact = guards.quantized_bounds(dequantization, bounds)
     values, integers = dequantization.integers(), np.iinfo(dequantization.integer_dtype)
     if not is_exact:
@@ -174,49 +186,47 @@ def past_clamp(dequantization: Dequantization, bounds: Bounds) -> jax.Array:
     return dequantization.applied_to(jnp.clip(values.astype(limits.dtype), *limits))
 
 
-def _of_prelu(node: Node) -> Iterator[Match]:
-    op = recognition.jaxops_op(node)
-    if op:
-        is_prelu = getattr(op.function, "kind", "leaky_relu") == "leaky_relu"
+def _is_prelu(node: Node) -> bool:
+    if own := recognition.jaxops_op(node):
+        is_prelu = getattr(own.function, "kind", "leaky_relu") == "leaky_relu"
     else:  # A jitted derivative of leaky_relu has its name too.
         steps = [step.primitive.name for step in node.post_ops.steps] if node.post_ops else []
         is_prelu = [name for name in steps if name != "convert_element_type"] == ["ge", "mul", "select_n"]
     data, result = node.inputs[0], node.output
-    if is_prelu and recognition.is_plain(node) and (data.shape, data.dtype) == (result.shape, result.dtype):
-        yield from _of_first_operand(node)
-
-
-@_moves(
-    ["leaky_relu", "jaxops.prelu", "jaxops.activation"],
-    guards.no_zero_point,
-    guards.no_negative_scale,
-    guards.exact_in_float,
-    find=_of_prelu,
-)
-def past_prelu(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> jax.Array:
-    return dequantization.applied_to(
-        node.rebind(dequantization.integers().astype(dequantization.dtype), *others)
+    return (
+        is_prelu and recognition.is_plain(node) and (data.shape, data.dtype) == (result.shape, result.dtype)
     )
 
 
+@_moves(
+    of_dequantized(["leaky_relu", "jaxops.prelu", "jaxops.activation"]).where(_is_prelu),
+    guards.no_zero_point,
+    guards.no_negative_scale,
+    guards.exact_in_float,
+)
+def past_prelu(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> jax.Array:
+    """A dequantization moves past prelu or leaky relu, which give floats."""
+    unscaled = dequantization.integers().astype(dequantization.dtype)
+    return dequantization.applied_to(node.rebind(unscaled, *others))
+
+
+@pattern("concatenate")
 def _of_concatenate(node: Node) -> Iterator[Match]:
-    found = [
-        each for each in map(as_dequantization, guards.joined_inputs(node)) if each and each.mask is None
-    ]
-    if found:
-        yield _match([node], found)
+    if found := list(filter(None, map(_as_unmasked, guards.joined_inputs(node)))):
+        nodes = [part for each in found for part in each.nodes]
+        yield Match([*nodes, node], {"node": node} | _captures(*found))
 
 
-@_moves(["concatenate"], guards.all_dequantized, guards.joinable, find=_of_concatenate)
+@_moves(_of_concatenate, guards.all_dequantized, guards.joinable)
 def past_concatenate(dequantizations: list[Dequantization], node: Node) -> jax.Array:
+    """A dequantization moves past a concatenation."""
     axis, parts = node.params["dimension"], [each.integers() for each in dequantizations]
 
     def joined(constants: Sequence[np.ndarray]) -> np.ndarray:
         if guards.are_shared(constants, axis):
             return constants[0]
-        return np.concatenate(
-            [_spread(c, axis, part.shape[axis]) for c, part in zip(constants, parts, strict=True)], axis
-        )
+        pairs = zip(constants, parts, strict=True)
+        return np.concatenate([_spread(each, axis, part.shape[axis]) for each, part in pairs], axis)
 
     scale, zero_point = map(joined, zip(*(each.constants for each in dequantizations), strict=True))
     return dequantizations[0]._replace(scale=scale, zero_point=zero_point).applied_to(node.rebind(*parts))
@@ -226,8 +236,9 @@ def _spread(constant: np.ndarray, axis: int, length: int) -> np.ndarray:
     return np.broadcast_to(constant, (*constant.shape[:axis], length, *constant.shape[axis + 1 :]))
 
 
-@_moves(["pad"], guards.whole_fill, guards.one_padded_axis)
+@_moves(of_dequantized(["pad"]), guards.whole_fill, guards.one_padded_axis)
 def past_pad(dequantization: Dequantization, node: Node) -> jax.Array:
+    """A dequantization moves past constant padding."""
     config, values = node.params["padding_config"], dequantization.integers()
     fill = views.uniform_value(node.inputs[1]) if guards.padded_axes(node) else 0
 

@@ -1,25 +1,20 @@
 """The conditions under which a dequantization may move past an op."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import jax
 import numpy as np
 
-from fusion_rules.analysis.constant_moves import CONSTANT_MOVES, CannotFollow, require_uniform
+from fusion_rules.analysis.constant_moves import CONSTANT_MOVES, CannotFollow, why_not_uniform
 from fusion_rules.analysis.dequantization import Dequantization
 from fusion_rules.analysis.recognition import Bounds
-from fusion_rules.analysis.resize_facts import (
-    aligns_corners,
-    has_known_lengths,
-    has_pads,
-    interpolate_v1_axes,
-)
+from fusion_rules.analysis.resize_facts import geometries, has_known_lengths, keeps_offsets
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
-from fusion_rules.graph.primitives import CARRIES_BYTES, GAINS_FROM_BYTES
+from fusion_rules.graph.primitives import CARRIES_BYTES, GAINS_FROM_BYTES, POOLS, REDUCTIONS
 from fusion_rules.graph.shapes import is_at_most, long_axes
 from fusion_rules.rewriting.rules import guard
 
@@ -28,21 +23,13 @@ _FEW_ELEMENTS = 2**15
 _MAX_LOOKAHEAD = 64
 
 
-def _why_not(move: Callable[[np.ndarray], Any], constants: Sequence[np.ndarray]) -> str | None:
-    try:
-        for constant in constants:
-            move(constant)
-    except CannotFollow as error:
-        return str(error)
-    return None
-
-
 def _varying_axes(constants: Sequence[np.ndarray]) -> list[int]:
     return sorted({axis for constant in constants for axis in long_axes(constant.shape)})
 
 
 @guard
 def constant_parameters(constants: list[Any]) -> str | None:
+    """Scales, zero points and ranges are constant and finite."""
     if any(each is None for each in constants):
         return "a scale, zero point or range is traced, and not a constant"
     if not all(each.size and np.all(abs(each.astype(float)) < _MAX_CONSTANT) for each in constants):
@@ -52,7 +39,9 @@ def constant_parameters(constants: list[Any]) -> str | None:
 
 @guard
 def per_channel(dequantizations: list[Dequantization]) -> str | None:
-    """Blocked data, and a channel shuffle on its way, spread the channels over several axes."""
+    """Constants vary along one axis at most. Those of `dequantize` may spread over more, as blocked data's
+    do.
+    """
     for each in dequantizations:
         axes = _varying_axes(each.constants)
         if len(axes) > 1 and each.nodes[-1].name != "jaxops.dequantize":
@@ -62,7 +51,9 @@ def per_channel(dequantizations: list[Dequantization]) -> str | None:
 
 @guard
 def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | None:
-    """Splitting adds two conversions, which only some ops earn back by running on bytes."""
+    """Above 32,768 elements, a `fake_quantize` is split only on the way to a convolution, matmul, max or min,
+    which repay the two conversions.
+    """
     sizes = [each.nodes[-1].output.size for each in dequantizations if each.is_fake]
     if all(is_at_most(size, _FEW_ELEMENTS) for size in sizes):
         return None
@@ -78,12 +69,14 @@ def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | N
 
 @guard
 def per_tensor(constants: list[np.ndarray]) -> str | None:
+    """There is one scale and one zero point."""
     axes = _varying_axes(constants)
     return f"the constants vary along axis {axes[0]}, so one pair of bounds cannot serve" if axes else None
 
 
 @guard
 def nearest_only(resize: Node) -> str | None:
+    """The mode is nearest."""
     if resize.params["resampling"].accumulator is not None:
         return "only nearest copies values; linear, cubic and the like would round their sums to integers"
     return None
@@ -91,40 +84,41 @@ def nearest_only(resize: Node) -> str | None:
 
 @guard
 def constant_sizes(resize: Node) -> str | None:
+    """No length is symbolic or zero."""
     return None if has_known_lengths(resize) else "a size is symbolic or zero"
 
 
 @guard
 def no_pads(resize: Node) -> str | None:
-    return "the resize pads with zeros, and the integer 0 need not stand for 0" if has_pads(resize) else None
-
-
-@guard
-def no_align_corners(resize: Node) -> str | None:
-    return "OpenVINO does not move a dequantization past align_corners" if aligns_corners(resize) else None
-
-
-@guard
-def spatial_axes_in_v1(resize: Node) -> str | None:
-    axes = interpolate_v1_axes(resize)
-    if axes and axes[0] < 2:
-        return f"for Interpolate-1 the axes must exclude 0 and 1, and they are {axes}"
+    """There are no pads, and no output that reads nothing."""
+    if any(each.pad_begin or each.pad_end for each in geometries(resize)) or not keeps_offsets(resize):
+        return "the resize pads with zeros, and the integer 0 need not stand for 0"
     return None
 
 
 @guard
 def same_along_resized_axes(constants: list[np.ndarray], resize: Node) -> str | None:
+    """The constants are the same along resized axes."""
     axes = [each.axis for each in resize.params["resampling"].passes]
-    return _why_not(lambda constant: require_uniform(constant, axes, "resized"), constants)
+    return why_not_uniform(constants, axes, "resized")
 
 
 @guard
 def constants_can_follow(constants: list[np.ndarray], node: Node) -> str | None:
-    return _why_not(lambda constant: CONSTANT_MOVES[node.name](node, 0, constant), constants)
+    """The constants are the same along reduced and indexed axes. If they vary, a reshape does not mix
+    channels with the batch, and a transpose leaves both in place.
+    """
+    try:
+        for constant in constants:
+            CONSTANT_MOVES[node.name](node, 0, constant)
+    except CannotFollow as error:
+        return str(error)
+    return None
 
 
 @guard
 def no_negative_scale(dequantization: Dequantization) -> str | None:
+    """No scale is negative."""
     if np.any(dequantization.scale < 0):
         return "a scale is negative, which reverses the order of values"
     return None
@@ -132,16 +126,17 @@ def no_negative_scale(dequantization: Dequantization) -> str | None:
 
 @guard
 def order_kept(dequantization: Dequantization, node: Node) -> str | None:
-    return no_negative_scale.check(dequantization) if node.name.startswith("reduce_") else None
+    """For a max or min, no scale is negative."""
+    return no_negative_scale.check(dequantization) if node.name in REDUCTIONS else None
 
 
 @guard
 def no_fill(node: Node) -> str | None:
-    """Where an op finds no element, it gives a value that no integer stands for."""
+    """No index can give a fill value, and no window holds only padding. No integer stands for those."""
     params = node.params
     if node.name == "gather" and params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
         return 'an index out of bounds gives a fill value; pass mode="clip" if there is none'
-    if node.name.startswith("reduce_window"):
+    if node.name in POOLS:
         geometry = zip(params["padding"], params["window_dimensions"], params["window_dilation"], strict=True)
         is_empty = any(max(pads) >= (size if gap == 1 else 1) for pads, size, gap in geometry)
         if is_empty or max(params["base_dilation"], default=1) > 1 or 0 in node.inputs[0].shape:
@@ -151,14 +146,16 @@ def no_fill(node: Node) -> str | None:
 
 @guard
 def same_within_windows(constants: list[np.ndarray], node: Node) -> str | None:
+    """The constants are the same along pooled axes."""
     keys = ("window_dimensions", "window_strides", "padding", "base_dilation")
     windows = zip(*(node.params[key] for key in keys), strict=True)
     pooled = [axis for axis, window in enumerate(windows) if window != (1, 1, (0, 0), 1)]
-    return _why_not(lambda constant: require_uniform(constant, pooled, "pooled"), constants)
+    return why_not_uniform(constants, pooled, "pooled")
 
 
 @guard
 def no_counted_padding(dequantization: Dequantization, node: Node) -> str | None:
+    """The zero point is 0 if there is padding, and each window's sum is exact in float32."""
     params = node.params
     is_padded = any(pad != 0 for pads in params["padding"] for pad in pads)
     has_holes = any(gap != 1 for gap in params["base_dilation"])
@@ -172,6 +169,7 @@ def no_counted_padding(dequantization: Dequantization, node: Node) -> str | None
 
 @guard
 def no_zero_point(dequantization: Dequantization) -> str | None:
+    """The zero point is 0."""
     if dequantization.has_zero_point:
         return "there is a zero point, so the integers change sign elsewhere"
     return None
@@ -179,6 +177,7 @@ def no_zero_point(dequantization: Dequantization) -> str | None:
 
 @guard
 def exact_in_float(dequantization: Dequantization) -> str | None:
+    """The floats have 32 bits or more."""
     if dequantization.dtype.itemsize < 4:
         return f"unscaled values could overflow {dequantization.dtype}, or lose digits in it"
     return None
@@ -201,6 +200,7 @@ def quantized_bounds(dequantization: Dequantization, bounds: Bounds) -> tuple[np
 
 @guard
 def bounds_survive(dequantization: Dequantization, bounds: Bounds) -> str | None:
+    """The bounds survive rounding beside this scale and zero point."""
     scale, zero_point = (each.reshape(()) for each in dequantization.constants)
     with np.errstate(all="ignore"):
         real = np.sort((quantized_bounds(dequantization, bounds)[0] - zero_point) * scale)
@@ -216,6 +216,7 @@ def joined_inputs(concatenate: Node) -> list[Value]:
 
 @guard
 def all_dequantized(dequantizations: list[Dequantization], node: Node) -> str | None:
+    """All inputs come from one integer dtype."""
     if len(dequantizations) < (count := len(joined_inputs(node))):
         return f"only {len(dequantizations)} of the {count} inputs are dequantized"
     dtypes = sorted({str(each.integer_dtype) for each in dequantizations})
@@ -229,6 +230,7 @@ def are_shared(constants: Sequence[np.ndarray], axis: int) -> bool:
 
 @guard
 def joinable(dequantizations: list[Dequantization], node: Node) -> str | None:
+    """The constants are shared, or vary only along the joined axis."""
     axis = node.params["dimension"]
     is_symbolic = jax.export.is_symbolic_dim(node.output.shape[axis])
     for constants in zip(*(each.constants for each in dequantizations), strict=True):
@@ -240,16 +242,13 @@ def joinable(dequantizations: list[Dequantization], node: Node) -> str | None:
 
 def padded_axes(pad: Node) -> list[int]:
     """The axes that gain elements, as opposed to being cropped."""
-    amounts = pad.params["padding_config"]
-    return [
-        axis
-        for axis, each in enumerate(amounts)
-        if any(not isinstance(n, int | np.integer) or n > 0 for n in each)
-    ]
+    amounts = enumerate(pad.params["padding_config"])
+    return [axis for axis, each in amounts if not all(is_at_most(amount, 0) for amount in each)]
 
 
 @guard
 def whole_fill(dequantization: Dequantization, node: Node) -> str | None:
+    """The pad value is a constant integer in range."""
     fill, limits = views.uniform_value(node.inputs[1]), np.iinfo(dequantization.integer_dtype)
     fits = fill is not None and limits.min <= fill <= limits.max and fill == int(fill)
     if padded_axes(node) and not (fits and (fill < 0 or not np.signbit(fill))):
@@ -264,6 +263,9 @@ def needs_own_scale(dequantization: Dequantization, fill: Any) -> bool:
 
 @guard
 def one_padded_axis(dequantization: Dequantization, node: Node) -> str | None:
+    """Unless the pad value and the zero point are both 0, one axis is padded and no other has varying
+    constants.
+    """
     axes, fill = padded_axes(node), views.uniform_value(node.inputs[1])
     changing = [dequantization.scale] if needs_own_scale(dequantization, fill) else []
     if dequantization.has_zero_point:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusion_rules.analysis import recognition
-from fusion_rules.analysis.dequantization import affine_before, as_dequantization
+from fusion_rules.analysis.dequantization import Dequantization, as_dequantization
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.primitives import INTEGER_LAYERS
 from fusion_rules.graph.sources import mention
-from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.patterns import Match, op, pattern, recognised
 from fusion_rules.rewriting.rules import Stage, rule
 from fusion_rules.rules.choose_layout import has_integer_layers
 from jaxops.core.casting import saturating_cast
@@ -28,31 +28,40 @@ _MAX_GAIN = 1e30  # well within float32
 
 def _per_tensor_bytes(node: Node) -> QParams | None:
     """The parameters, if `node` quantizes plain real data to 8 bits with one constant pair."""
-    op: Any = recognition.jaxops_op(node)
-    params = op.output_params
-    if op.input_params[0] or op.layout or not isinstance(params, QParams) or params.axis is not None:
+    quantize = node.params["op"]
+    params = quantize.output_params
+    if (
+        quantize.input_params[0]
+        or quantize.layout
+        or not isinstance(params, QParams)
+        or params.axis is not None
+    ):
         return None
-    return params if op.dtype.itemsize == 1 else None
+    return params if quantize.dtype.itemsize == 1 else None
 
 
-def _constants(params: QParams) -> tuple[np.float32, np.float32]:
-    return np.float32(params.scale), np.float32(params.zero_point)
+def _is_round_trip(node: Node, found: Dequantization) -> bool:
+    params = _per_tensor_bytes(node)
+    if not params or found.is_fake or found.integer_dtype != node.output.dtype:
+        return False
+    scale, zero_point = np.float32(params.scale), np.float32(params.zero_point)
+    is_same = np.all(found.scale == scale) and np.all(found.zero_point == zero_point)
+    return bool(is_same) and survives_requantizing(params)
 
 
-@pattern("jaxops.quantize")
-def _round_trip(node: Node) -> Iterator[Match]:
-    params, found = _per_tensor_bytes(node), as_dequantization(node.inputs[0])
-    if not params or not found or found.is_fake or found.integer_dtype != node.output.dtype:
-        return
-    is_same = all(np.all(a == b) for a, b in zip(found.constants, _constants(params), strict=True))
-    if is_same and survives_requantizing(params):
-        yield Match([*found.nodes, node], {"integers": found.source})
-
-
-@rule("cancel-requantize", _round_trip, stage=Stage.QUANTIZE, keeps_derivatives=True, duplicates=True)
-def cancel_requantize(integers: jax.Array) -> jax.Array:
-    """quantizing with the same parameters gives back the integers"""
-    return integers
+@rule(
+    "cancel-requantize",
+    op("jaxops.quantize", recognised("found", as_dequantization), "*others", node="node").where(
+        _is_round_trip
+    ),
+    describe=lambda: "quantizing with the same parameters gives back the integers",
+    stage=Stage.QUANTIZE,
+    keeps_derivatives=True,
+    duplicates=True,
+)
+def cancel_requantize(found: Dequantization) -> jax.Array:
+    """A `quantize` of a dequantization with the same constant, per-tensor parameters cancels it."""
+    return found.source
 
 
 def _follows_a_kernel(value: Value) -> bool:
@@ -83,27 +92,26 @@ def _without_clamp(node: Node, gain: float, bias: float, dtype: np.dtype) -> Val
 @pattern("jaxops.quantize")
 def _requantization(node: Node) -> Iterator[Match]:
     params, value, nodes = _per_tensor_bytes(node), node.inputs[0], [node]
-    if not params or value.dtype != np.float32 or not has_integer_layers(node.graph):
+    if not (
+        params and value.dtype == np.float32 and has_integer_layers(node.graph) and _follows_a_kernel(value)
+    ):
         return
-    if not _follows_a_kernel(value):
-        return
-    scale, zero_point = _constants(params)
-    gain: Any = 1 / np.float64(scale)
-    bias: Any = np.float64(zero_point)
-    while value.only_user and (clamp := value.producer):
-        if not (data := _without_clamp(clamp, gain, bias, node.output.dtype)):
-            break
+    gain: Any = 1 / np.float64(np.float32(params.scale))
+    bias: Any = np.float64(np.float32(params.zero_point))
+    dtype = node.output.dtype
+    while (
+        value.only_user and (clamp := value.producer) and (data := _without_clamp(clamp, gain, bias, dtype))
+    ):
         value, nodes = data, [clamp, *nodes]
-    while value.only_user and (step := value.producer) and (found := affine_before(value)):
-        data, affine = found
-        if affine.constant is None:
-            break
-        constant = affine.constant.astype(np.float64)
+    while value.only_user and (step := recognition.as_scaled(value)) and step.affine.constant is not None:
+        constant = step.affine.constant.astype(np.float64)
         with np.errstate(all="ignore"):
-            new_gain, new_bias = (gain * constant, bias) if affine.scales else (gain, bias - gain * constant)
+            new_gain, new_bias = (
+                (gain * constant, bias) if step.affine.scales else (gain, bias - gain * constant)
+            )
         if not (np.all(abs(new_gain) < _MAX_GAIN) and np.all(abs(new_bias) < _MAX_BIAS)):
             break
-        value, nodes, gain, bias = data, [step, *nodes], new_gain, new_bias
+        value, nodes, gain, bias = step.data, [*step.nodes, *nodes], new_gain, new_bias
     if np.all(abs(gain) < _MAX_GAIN):
         yield Match(nodes, {"node": node, "x": value, "gain": np.float32(gain), "bias": np.float32(bias)})
 
@@ -116,6 +124,9 @@ def _requantization(node: Node) -> Iterator[Match]:
     duplicates=True,
 )
 def fold_requantize(node: Node, x: jax.Array, gain: np.ndarray, bias: np.ndarray) -> jax.Array:
+    """In a program with int8 layers, a `quantize` after a kernel merges with the scales, shifts and clamps
+    before it. Its parameters must be constant and per tensor.
+    """
     steps = jnp.multiply(x, gain)
     return saturating_cast(steps + bias if np.any(bias) else steps, node.output.dtype)
 
