@@ -12,6 +12,7 @@ from layouts.arrays import as_array
 VERSION = 1
 # Far above what another processor's rounding changes, and below what rounding to int8 does
 _WEIGHT_TOLERANCE = 1e-3
+_DTYPES = {"geometry": np.int32, "is_int8": bool, "measured_int8": bool, "argument_shapes": np.int64}
 
 
 class Calibration(NamedTuple):
@@ -47,23 +48,23 @@ class Calibration(NamedTuple):
             )
         if missing := [name for name in cls._fields if name not in (*tree, *cls._field_defaults)]:
             raise ValueError(f"calibration lacks {missing[0]!r}; {remedy}")
-        dtypes = np.int32, np.float32, np.float32, np.float32, bool, np.float32, np.float32, bool, np.int64
-
-        def array_of(name: str, dtype: Any) -> Any:
-            return np.array(as_array(f"calibration[{name!r}]", tree[name]), dtype) if name in tree else None
-
-        found = cls(*map(array_of, cls._fields, dtypes))
-        count = found.geometry.size // 6
-        channels = int(found.geometry[:, 2].sum()) if found.geometry.shape == (count, 6) else 0
-        shapes: tuple[Any, ...] = (count, 6), (count, 2), (count, 2), (count,), (count,), (channels,)
-        shapes += (), (count,), (np.size(tree.get("argument_shapes", ())),)
-        for name, array, shape in zip(cls._fields, found, shapes, strict=True):
+        arrays = {
+            name: as_array(f"calibration[{name!r}]", tree[name]) for name in cls._fields if name in tree
+        }
+        found = cls(**{name: np.array(x, _DTYPES.get(name, np.float32)) for name, x in arrays.items()})
+        for (name, array), shape in zip(found._asdict().items(), found._proper_shapes(), strict=True):
             if array is not None and (array.shape != shape or not np.isfinite(array).all()):
                 raise ValueError(f"calibration[{name!r}] must be finite and of shape {shape}; {remedy}")
         low, high = found.input_ranges.T
         if (wrong := np.flatnonzero((low > 0) | (high < 0) | (low == high))).size:
             raise ValueError(f"calibration['input_ranges'][{wrong[0]}] must hold 0 and more; {remedy}")
         return found
+
+    def _proper_shapes(self) -> list[tuple[int, ...]]:
+        count = self.geometry.size // 6
+        channels = int(self.geometry[:, 2].sum()) if self.geometry.shape == (count, 6) else 0
+        axes = 0 if self.argument_shapes is None else self.argument_shapes.size
+        return [(count, 6), (count, 2), (count, 2), (count,), (count,), (channels,), (), (count,), (axes,)]
 
     def means_of(self, number: int) -> np.ndarray:
         start = self.geometry[:number, 2].sum()

@@ -76,7 +76,7 @@ class Pattern:
         )
 
 
-Operand = Pattern | str | float
+Part = Pattern | str | float  # what may stand for an operand
 
 
 def pattern(*names: str) -> Callable[[Callable[[Node], Iterable[Match]]], Pattern]:
@@ -99,7 +99,7 @@ def pattern(*names: str) -> Callable[[Callable[[Node], Iterable[Match]]], Patter
 def op(
     name: str | Iterable[str],
     /,
-    *operands: Operand,
+    *operands: Part,
     node: str | None = None,
     params: Mapping[str, Any] | None = None,
 ) -> Pattern:
@@ -145,7 +145,7 @@ def op(
     return Pattern(frozenset(names), find, fit)
 
 
-def either(*choices: Operand) -> Pattern:
+def either(*choices: Part) -> Pattern:
     """Any of these patterns, names or numbers, the first preferred."""
     if not choices:
         raise TypeError("either got no choices; pass the patterns to choose from")
@@ -159,7 +159,7 @@ def either(*choices: Operand) -> Pattern:
     return _from_fit(frozenset().union(*names) if all(names) else (), fit)
 
 
-def maybe(name: str | Iterable[str], operand: Operand, /, *others: Operand) -> Pattern:
+def maybe(name: str | Iterable[str], operand: Part, /, *others: Part) -> Pattern:
     """`op(name, operand, *others)`, or else `operand` alone. Give defaults to what only `others` capture."""
     return either(op(name, operand, *others), operand)
 
@@ -207,7 +207,7 @@ def through_views(inner: Pattern) -> Pattern:
     return _from_fit(inner.names, fit)
 
 
-def reduced(kind: str, operand: Operand, /, *, axes: str = "axes") -> Pattern:
+def reduced(kind: str, operand: Part, /, *, axes: str = "axes") -> Pattern:
     """Inside `through_views`, a reduction that broadcasts back along the axes it reduced, as with `keepdims`.
 
     Args:
@@ -279,7 +279,7 @@ def _from_fit(names: Iterable[str], fit: Fit) -> Pattern:
     return Pattern(frozenset(names), find, fit)
 
 
-def _fit_all(operands: Sequence[tuple[Operand, Value, Place | None]], found: Match) -> Iterator[Match]:
+def _fit_all(operands: Sequence[tuple[Part, Value, Place | None]], found: Match) -> Iterator[Match]:
     if not operands:
         yield found
         return
@@ -289,7 +289,7 @@ def _fit_all(operands: Sequence[tuple[Operand, Value, Place | None]], found: Mat
             yield from _fit_all(operands[:-1], joined)
 
 
-def _fit(operand: Operand, value: Value, place: Place | None) -> Iterator[Match]:
+def _fit(operand: Part, value: Value, place: Place | None) -> Iterator[Match]:
     """The matches at `value`, or behind the views that lead to it."""
     if place is None:
         yield from _fit_here(operand, value, None)
@@ -300,7 +300,7 @@ def _fit(operand: Operand, value: Value, place: Place | None) -> Iterator[Match]
                 yield Match([*nodes, *views], captures)
 
 
-def _fit_here(operand: Operand, value: Value, place: Place | None) -> Iterator[Match]:
+def _fit_here(operand: Part, value: Value, place: Place | None) -> Iterator[Match]:
     if isinstance(operand, str):
         yield Match([], {operand: _capture(value, place)})
     elif not isinstance(operand, Pattern):

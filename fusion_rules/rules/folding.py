@@ -16,6 +16,7 @@ import numpy as np
 
 from fusion_rules.analysis.exactness import as_filters, sums_can_be_exact
 from fusion_rules.analysis.recognition import Affine, as_affine
+from fusion_rules.analysis.search import reachable
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.primitives import PRODUCTS
@@ -51,13 +52,10 @@ def _weight_axes(anchor: Node) -> tuple[int, dict[int, int]]:
         return 1, {numbers.out_spec[1]: numbers.rhs_spec[0]}
     left, right = anchor.inputs
     side = 0 if right.is_activation and not left.is_activation else 1
-    contracted, batch = numbers
-    free = [
-        [a for a in range(x.ndim) if a not in (*contracted[i], *batch[i])]
-        for i, x in enumerate(anchor.inputs)
-    ]
-    start = len(batch[side]) + (len(free[0]) if side else 0)
-    return side, dict(enumerate(batch[side])) | dict(enumerate(free[side], start))
+    (summed, batch), weights = (axes[side] for axes in numbers), anchor.inputs[side]
+    free = [axis for axis in range(weights.ndim) if axis not in (*summed, *batch)]
+    start = anchor.output.ndim - len(free) if side else len(batch)
+    return side, dict(enumerate(batch)) | dict(enumerate(free, start))
 
 
 @pattern(*PRODUCTS)
@@ -120,15 +118,14 @@ def _is_activation(node: Node, value: Value) -> bool:
 @guard
 def inference_statistics(anchor: Node, links: list[Link]) -> str | None:
     """No scale or shift comes from the statistics of the batch itself."""
+
+    def operands(value: Value) -> list[Value]:
+        node = value.producer
+        return node.inputs if node and value.is_activation and node.position > anchor.position else []
+
     for link in links:
-        pending = [link.affine.operand.source]
-        for value in pending:
-            node = value.producer
-            if node is anchor:
-                return f"{mention(link.node)} uses statistics of the batch itself, as in training mode"
-            is_later = node and value.is_activation and node.position > anchor.position
-            if node and is_later and len(pending) < _MAX_SEARCH:
-                pending.extend(each for each in node.inputs if each not in pending)
+        if anchor.output in reachable(link.affine.operand.source, operands, _MAX_SEARCH):
+            return f"{mention(link.node)} uses statistics of the batch itself, as in training mode"
     return None
 
 

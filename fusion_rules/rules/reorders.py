@@ -82,13 +82,14 @@ def transposes_of_resize(second: Node) -> Iterator[Match]:
             pending += node.inputs
         else:
             return
-    if len(firsts) == 1 and not pending:
-        (first,), nodes = firsts, sorted(between, key=lambda each: each.position)
-        source = first.inputs[0].producer
-        if source and (not nodes or source.name == "resize") and (source.name == "resize" or source.post_ops):
-            scalars = [value for node in nodes for value in node.inputs if not value.ndim]
-            captures = {"x": first.inputs[0], "first": first, "second": second, "between": nodes}
-            yield Match([first, *nodes, second], captures | {"scalars": scalars})
+    if len(firsts) != 1 or pending:
+        return
+    (first,), nodes = firsts, sorted(between, key=lambda each: each.position)
+    source = first.inputs[0].producer
+    if source and (source.name == "resize" or (source.post_ops and not nodes)):
+        scalars = [value for node in nodes for value in node.inputs if not value.ndim]
+        captures = {"x": first.inputs[0], "first": first, "second": second, "between": nodes}
+        yield Match([first, *nodes, second], captures | {"scalars": scalars})
 
 
 @rule(

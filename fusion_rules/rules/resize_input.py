@@ -64,19 +64,22 @@ def fuse_cast(x: jax.Array, resize: Node) -> jax.Array:
     return resize.rebind(x)
 
 
-def _widening(value: Value) -> tuple[Value, list[Affine]] | None:
-    """The narrow data and the steps, if `value` is such data, cast and then at most scaled and shifted."""
+def _affine_chain(value: Value) -> tuple[Value, list[Affine]]:
+    """What `value` is before its last few scales and shifts, and those."""
     steps: list[Affine] = []
-    while len(steps) < _MAX_AFFINE_STEPS:
-        node = value.producer
-        if node and node.name == "convert_element_type":
-            source = node.inputs[0]
-            is_narrow = not is_float(source.dtype) and holds_every_value(source.dtype, value.dtype)
-            return (source, steps) if is_narrow else None
-        if not (found := as_scaled(value)):
-            break
+    while len(steps) < _MAX_AFFINE_STEPS and (found := as_scaled(value)):
         value, steps = found.data, [found.affine, *steps]
-    return None
+    return value, steps
+
+
+def _narrow_source(value: Value) -> Value | None:
+    """The integers, if `value` is those, cast without loss and then at most scaled and shifted."""
+    start, steps = _affine_chain(value)
+    cast = start.producer
+    if not cast or cast.name != "convert_element_type" or len(steps) == _MAX_AFFINE_STEPS:
+        return None
+    (source,) = cast.inputs
+    return source if not is_float(source.dtype) and holds_every_value(source.dtype, start.dtype) else None
 
 
 def _zero_point_of(steps: list[Affine]) -> np.ndarray | None:
@@ -104,31 +107,28 @@ def _shift_on_load(zero_point: np.ndarray | None, source: Value, resize: Node) -
 
 def _follows_resize(value: Value) -> bool:
     """Whether a scale on `value` fuses into an earlier resize, so that moving it on would gain nothing."""
-    for _ in range(_MAX_AFFINE_STEPS):
-        if not (found := as_scaled(value)):
-            return value.producer is not None and value.producer.name == "resize"
-        value = found.data
-    return True
+    start, steps = _affine_chain(value)
+    return len(steps) == _MAX_AFFINE_STEPS or (start.producer is not None and start.producer.name == "resize")
 
 
 def can_read_through(value: Value) -> bool:
     """Whether the op that computes `value` is of a kind that these rules take into a resize."""
     found = as_scaled(value)
     is_dequantized = value.producer is not None and value.producer.name == "jaxops.dequantize"
-    return is_dequantized or bool(_widening(value) or (found and found.affine.scales))
+    return is_dequantized or bool(_narrow_source(value) or (found and found.affine.scales))
 
 
 def _affine_move(scaled: Scaled, resize: Node) -> dict[str, Any] | None:
     x, affine, value = scaled.data, scaled.affine, scaled.nodes[0].output
-    widening = _widening(value)
+    narrow, chain = _narrow_source(value), _affine_chain(value)[1]
     # Shifting floats later could lose the digits that the shift was meant to expose.
-    if not widening and not (affine.scales and value.only_user and not _follows_resize(x)):
+    if not narrow and not (affine.scales and value.only_user and not _follows_resize(x)):
         return None
     steps, constants, zero_point = [affine], [affine.constant], None
-    if widening and not affine.scales:
-        constants.append(level := _zero_point_of(widening[1]))
-        if (zero_point := _shift_on_load(level, widening[0], resize)) is not None:
-            x, steps = widening[0], [each for each in widening[1] if each.scales]
+    if narrow and not affine.scales:
+        constants.append(level := _zero_point_of(chain))
+        if (zero_point := _shift_on_load(level, narrow, resize)) is not None:
+            x, steps = narrow, [each for each in chain if each.scales]
     return {
         "x": x,
         "step": value.producer,
@@ -137,7 +137,7 @@ def _affine_move(scaled: Scaled, resize: Node) -> dict[str, Any] | None:
         "constants": [*constants, *(each.constant for each in steps)],
         "scales": [each.constant for each in steps if each.scales],
         "shifts": not affine.scales,
-        "is_narrow": widening is not None,
+        "is_narrow": narrow is not None,
     }
 
 

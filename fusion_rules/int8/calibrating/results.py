@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from fusion_rules.analysis.search import reachable
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Graph, Value
 from fusion_rules.int8.calibrating.errors import Labels, Numbers, Yardstick
@@ -40,14 +41,11 @@ def _is_label(value: Value) -> bool:
         value = node.inputs[0]
     if not is_integer(value.dtype):
         return value.dtype == bool
-    pending = [value]
-    for each in pending:
-        node = each.producer
-        if node and (node.name in _INDICES or each.dtype == bool):
-            return True
-        if node and not is_float(each.dtype):
-            pending += [x for x in node.inputs if x not in pending]
-    return not any(is_float(each.dtype) for each in pending)
+    sources = list(
+        reachable(value, lambda x: x.producer.inputs if x.producer and not is_float(x.dtype) else [])
+    )
+    is_chosen = any(x.producer and (x.producer.name in _INDICES or x.dtype == bool) for x in sources)
+    return is_chosen or not any(is_float(x.dtype) for x in sources)
 
 
 class _Arrangement(NamedTuple):

@@ -12,6 +12,7 @@ from fusion_rules.analysis.constant_moves import CONSTANT_MOVES, CannotFollow, w
 from fusion_rules.analysis.dequantization import Dequantization
 from fusion_rules.analysis.recognition import Bounds
 from fusion_rules.analysis.resize_facts import geometries, has_known_lengths, keeps_offsets
+from fusion_rules.analysis.search import reachable
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.primitives import CARRIES_BYTES, GAINS_FROM_BYTES, POOLS, REDUCTIONS
@@ -57,13 +58,13 @@ def split_pays_off(dequantizations: list[Dequantization], node: Node) -> str | N
     sizes = [each.nodes[-1].output.size for each in dequantizations if each.is_fake]
     if all(is_at_most(size, _FEW_ELEMENTS) for size in sizes):
         return None
-    pending = [node]
-    for each in pending:
-        if each.name in GAINS_FROM_BYTES:
-            return None
-        if len(pending) < _MAX_LOOKAHEAD and (each is node or each.name in CARRIES_BYTES):
-            users = (user for value in each.outputs for user in islice(value.users, _MAX_LOOKAHEAD))
-            pending += [user for user in users if user not in pending]
+
+    def readers(each: Node) -> list[Node]:
+        results = each.outputs if each is node or each.name in CARRIES_BYTES else []
+        return [user for value in results for user in islice(value.users, _MAX_LOOKAHEAD)]
+
+    if any(each.name in GAINS_FROM_BYTES for each in reachable(node, readers, _MAX_LOOKAHEAD)):
+        return None
     return "splitting the fake_quantize costs more than this op and those after it would gain from 8-bit data"
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fusion_rules.analysis import recognition
 from fusion_rules.analysis.dequantization import Dequantization, as_dequantization
+from fusion_rules.analysis.search import reachable
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.primitives import INTEGER_LAYERS
@@ -66,14 +67,13 @@ def cancel_requantize(found: Dequantization) -> jax.Array:
 
 def _follows_a_kernel(value: Value) -> bool:
     """XLA is faster on `quantize` as it stands."""
-    pending = [value]
-    for each in pending:
-        node = each.producer
-        if node and (node.layer or node.name in ("resize", *INTEGER_LAYERS)):
-            return True
-        if node and node.post_ops and each.only_user and len(pending) < _MAX_LOOKBACK:
-            pending += [x for x in node.inputs if x.shape == value.shape and x.dtype.itemsize > 1]
-    return False
+
+    def operands(each: Value) -> list[Value]:
+        inputs = each.producer.inputs if each.producer and each.producer.post_ops and each.only_user else []
+        return [x for x in inputs if x.shape == value.shape and x.dtype.itemsize > 1]
+
+    nodes = (each.producer for each in reachable(value, operands, _MAX_LOOKBACK))
+    return any(node and (node.layer or node.name in ("resize", *INTEGER_LAYERS)) for node in nodes)
 
 
 def _without_clamp(node: Node, gain: float, bias: float, dtype: np.dtype) -> Value | None:
