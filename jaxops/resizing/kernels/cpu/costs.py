@@ -1,4 +1,4 @@
-"""What the planner assumes that things cost, in cycles. Fitted to timings of many plans on an AMD Zen 5.
+"""What the planner assumes that things cost, in cycles. `benchmarks/tuning/fit_cpu.py` fits the floats.
 
 They only rank plans, so a processor on which they are off loses a little speed and nothing else.
 """
@@ -10,31 +10,21 @@ FIRST_CACHE, SECOND_CACHE = 40 << 10, 512 << 10  # bytes that a tile can count o
 BLEND_TAP = 0.75
 WIDENING = 0.2
 STORE = 0.9
-NARROWING = 0.3
 WINDOW_LOAD = 0.8
 PERMUTE = 0.55
-MERGE = 0.15  # of two permutes' results
 TABLE_LOAD = 0.6
 GATHERED_LANE = 0.55
 TRANSPOSE_ROUND = 0.2
 TRANSPOSED_TAP = 1.2
 
-# For each trip of a loop
-TAP_LOOP = 0.2
-ROW = 1.0
-ROW_TAP = 0.4
-TILE = 30.0
-
 # For each cache line
 REREAD = 0.75  # from the second cache
 SECOND_CACHE_TRIP = 1.1  # there and back
 THIRD_CACHE_TRIP = 3.0
-MEMORY = 1.5
-INTERLEAVED_WRITE = 0.5
+MEMORY = 2.0
 
-# Until the prefetcher follows a new run of memory
-READ_START = 10.0
-WRITE_START = 10.0
+TILE = 30.0  # finding its place, and starting its loops
+RUN_START = 10.0  # until the prefetcher follows a new run of memory
 
 
 def share_beyond(size: float, capacity: int) -> float:

@@ -27,6 +27,7 @@ def resize_kernel(problem: Problem, target: Target) -> Kernel:
 def write_kernel(plan: Plan) -> Kernel:
     phases, problem = plan.phases, plan.phases[0].problem
     *offsets, scratch_bytes = itertools.accumulate(plan.scratch_parts, initial=0)
+    row_offsets, private_offsets = offsets[::2], offsets[1::2]
     result_bytes = math.prod(problem.output_shape) * problem.post_ops.dtype.itemsize
     cycles = plan.cycles + result_bytes / 64 * len(problem.post_ops.steps)
     schedule = Schedule.of(math.prod(plan.tiles), cycles, scratch_bytes, result_bytes)
@@ -42,13 +43,12 @@ def write_kernel(plan: Plan) -> Kernel:
             if number == len(phases) - 1:
                 result, store = source, store_result
             else:
-                memory = writer.scratch + writer.constants.integer(offsets[2 * number + 2])
+                memory = writer.scratch + writer.constants.integer(row_offsets[number + 1])
                 result = _scratch_view(writer, plan, number + 1, memory, box)
                 store = _scratch_store(result)
-            private = writer.scratch + writer.constants.integer(offsets[2 * number + 1])
-            phase.emit(
-                PhaseJob(writer, source, source_box, number == 0, box, _rounding(phase, store), private)
-            )
+            private = writer.scratch + writer.constants.integer(private_offsets[number])
+            store = _rounding(phase, store)
+            phase.emit(PhaseJob(writer, source, source_box, number == 0, box, store, private))
             source, source_box = result, box
     return writer.finish()
 
@@ -74,9 +74,8 @@ def _locate_tile(writer: KernelWriter, plan: Plan, task: Value) -> tuple[list[Sp
 
 def _window(writer: KernelWriter, axis: Axis, output: Span) -> Span:
     starts, count = axis.windows(output.planned_count)
-    return Span(
-        writer.constants.array(starts)[output.tile], writer.constants.integer(count), count, output.tile
-    )
+    start = writer.constants.array(starts)[output.tile]
+    return Span(start, writer.constants.integer(count), count, output.tile)
 
 
 def _dense_view(writer: KernelWriter, origin: Pointer, lengths: Sequence[int], channels: int) -> View:
@@ -87,10 +86,12 @@ def _dense_view(writer: KernelWriter, origin: Pointer, lengths: Sequence[int], c
 def _input_view(writer: KernelWriter, plan: Plan) -> View:
     axes, origin = plan.grid.axes, writer.input(0, plan.phases[0].source_dtype)
     view = _dense_view(writer, origin, [axis.input_length for axis in axes], plan.grid.channels)
-    skipping = {number: axis.used_inputs for number, axis in enumerate(axes) if axis.used_inputs is not None}
-    return view._replace(
-        positions={number: writer.constants.array(used) for number, used in skipping.items()}
-    )
+    positions = {
+        number: writer.constants.array(axis.used_inputs)
+        for number, axis in enumerate(axes)
+        if axis.used_inputs is not None
+    }
+    return view._replace(positions=positions)
 
 
 def _scratch_view(writer: KernelWriter, plan: Plan, reader: int, memory: Pointer, box: list[Span]) -> View:

@@ -18,7 +18,7 @@ from jaxops.codegen.shuffles import permute
 from jaxops.codegen.values import BOOL, I64, Pointer, Value, multiply_add, select, unsigned
 from jaxops.core.counts import ceil_div, power_of_two_within
 from jaxops.resizing.kernels.cpu import costs
-from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_block, rows
+from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_blocks
 from jaxops.resizing.pieces import pieces
 
 _MAX_WINDOW_REGISTERS = 4
@@ -27,7 +27,7 @@ _ROWS_PER_STEP = 4  # they share each load from the tables
 _GATHERED_LANES = 8
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     cycles: float  # per element of the result
     lanes: int  # results per vector
     registers: int  # 0 means that lanes load one by one
@@ -48,31 +48,27 @@ class _Tables(NamedTuple):
 class PermuteRows(Phase):
     @property
     def reach(self) -> int:
-        window = self._window
+        window = self.window
         last_load = (self.row_table.taps - window.taps) * self.grid.channels
         return last_load + window.registers * self._register_lanes if window.registers else 0
 
-    def store_lanes(self, result: Extents) -> int:
-        return self._window.lanes
-
     def cycles(self, source: Extents, result: Extents) -> float:
-        window, count = self._window, math.prod(result[:-1])
+        window, count = self.window, math.prod(result[:-1])
         vectors = ceil_div(result[-1] * self.grid.channels, window.lanes)
         table_cycles = (2 + self.row_table.taps) * costs.TABLE_LOAD / self._rows_per_step(result)
-        return count * (vectors * (window.cycles * window.lanes + table_cycles) + costs.ROW)
+        return count * vectors * (window.cycles * window.lanes + table_cycles)
 
     def emit(self, job: PhaseJob) -> None:
         code, constants, span = job.writer.code, job.writer.constants, job.box[-1]
-        extents = tuple(each.planned_count for each in job.box)
-        axis, height, lanes = longest_leading_axis(extents), self._rows_per_step(extents), self._window.lanes
+        axis, height = longest_leading_axis(job.extents), self._rows_per_step(job.extents)
+        lanes = self.window.lanes
         tables = _Tables(*map(constants.array, self._tables(span.planned_count, job.reads_input)))
         unrolled = self.row_table.taps <= _MAX_UNROLLED_TAPS
         taps = self.row_table.taps if unrolled else constants.integer(self.row_table.taps)
         start, width = span.start * self.grid.channels, span.count * self.grid.channels
         vectors = constants.integer(ceil_div(span.planned_count * self.grid.channels, lanes))
 
-        for first_row in rows(code, job.box, (axis, height)):
-            block = row_block(first_row, axis, height)
+        for block in row_blocks(code, job.box, axis, height):
             vector = code.variable(span.tile * vectors)
             for column in code.blocks(start, code.value(width), lanes):
                 windows = [job.source.row(row) + tables.starts[vector.value] for row in block]
@@ -84,7 +80,7 @@ class PermuteRows(Phase):
     def _filter(
         self, job: PhaseJob, windows: list[Pointer], tables: _Tables, pattern: Value, taps: Index
     ) -> list[Value]:
-        lanes, indices = self._window.lanes, tables.indices + pattern * self._index_lanes
+        lanes, indices = self.window.lanes, tables.indices + pattern * self._index_lanes
         masked = not self.problem.zero_weights_suffice and not self.row_table.weights.all()
         loaded: dict[Pointer, list[Value]] = {}
 
@@ -104,10 +100,11 @@ class PermuteRows(Phase):
         self, job: PhaseJob, start: Pointer, indices: Pointer, tap: Index, loaded: dict[Pointer, list[Value]]
     ) -> Value:
         """Each lane's input for one tap. `loaded` remembers the window that earlier taps used."""
-        window, widened, channels = self._window, self.widening(job), self.grid.channels
+        window, widened, channels = self.window, self.widening(job), self.grid.channels
         if not window.registers:
             return widened((start + tap * channels).gather(indices[i] for i in range(window.lanes)))
-        width, first_tap, widens_first = self._register_lanes, tap, window.dtype == self.problem.work_dtype
+        width, widens_first = self._register_lanes, window.dtype == self.problem.work_dtype
+        first_tap = tap
         if window.taps > 1:
             first_tap = min(tap - tap % window.taps, self.row_table.taps - window.taps)
         if window.taps == 1 or tap % window.taps == 0:
@@ -120,28 +117,28 @@ class PermuteRows(Phase):
 
     @property
     def _register_lanes(self) -> int:
-        return self.target.permute(self._window.dtype).lanes(self._window.dtype)
+        return self.target.permute(self.window.dtype).lanes(self.window.dtype)
 
     @property
     def _index_lanes(self) -> int:
-        return self._register_lanes if self._window.registers else self._window.lanes
+        return self._register_lanes if self.window.registers else self.window.lanes
 
     def _rows_per_step(self, extents: Extents) -> int:
-        return min(_ROWS_PER_STEP if self._window.registers else 2, max(extents[:-1]))
+        return min(_ROWS_PER_STEP if self.window.registers else 2, max(extents[:-1]))
 
     def _first_inputs(self, columns: np.ndarray) -> np.ndarray:
         pixels, channel = np.divmod(columns, self.grid.channels)
         return self.row_table.first[pixels] * self.grid.channels + channel
 
     @functools.cached_property
-    def _window(self) -> _Window:
-        return min(self._possible_windows(), key=lambda window: window.cycles)
+    def window(self) -> Window:
+        return min(self.possible_windows(), key=lambda window: window.cycles)
 
-    def _possible_windows(self) -> Iterator[_Window]:
+    def possible_windows(self) -> Iterator[Window]:
         width, taps = self.row_table.output_length * self.grid.channels, self.row_table.taps
         lanes = power_of_two_within(min(width, _GATHERED_LANES))
         cycles = taps * (costs.GATHERED_LANE * lanes + costs.PERMUTE) + costs.STORE
-        yield _Window(cycles / lanes, lanes, 0, 1, self.source_dtype)
+        yield Window(cycles / lanes, lanes, 0, 1, self.source_dtype)
         for lanes, spread in self._spreads(width).items():
             for dtype in dict.fromkeys((self.problem.work_dtype, self.source_dtype)):
                 yield from self._windows_over(spread, lanes, dtype)
@@ -159,7 +156,7 @@ class PermuteRows(Phase):
                 spreads[lanes] = max(int((high - low).max()) + 1, spreads.get(lanes, 0))
         return spreads
 
-    def _windows_over(self, spread: int, lanes: int, dtype: np.dtype) -> Iterator[_Window]:
+    def _windows_over(self, spread: int, lanes: int, dtype: np.dtype) -> Iterator[Window]:
         instruction, taps = self.target.permute(dtype), self.row_table.taps
         register_lanes, widens_first = instruction.lanes(dtype), dtype == self.problem.work_dtype
         if lanes > register_lanes or dtype == BOOL:
@@ -167,22 +164,18 @@ class PermuteRows(Phase):
         for registers in range(ceil_div(spread, register_lanes), _MAX_WINDOW_REGISTERS + 1):
             served = (registers * register_lanes - spread) // self.grid.channels + 1
             served = min(served, taps) if taps <= _MAX_UNROLLED_TAPS else 1
-            load = costs.WINDOW_LOAD + self.widening_cycles * widens_first
+            load = costs.WINDOW_LOAD + (self.widening_cycles if widens_first else 0)
             permutes = ceil_div(registers, len(instruction.intrinsics))
-            tap = (
-                permutes * costs.PERMUTE
-                + (permutes - 1) * costs.MERGE
-                + self.widening_cycles * (not widens_first)
-            )
+            tap = permutes * costs.PERMUTE + (0 if widens_first else self.widening_cycles)
             cycles = ceil_div(taps, served) * registers * load + taps * tap + costs.STORE
-            yield _Window(cycles / lanes, lanes, registers, served, dtype)
+            yield Window(cycles / lanes, lanes, registers, served, dtype)
 
     def _tables(self, tile_pixels: int, reads_input: bool) -> tuple[np.ndarray, ...]:
-        lanes, channels, dtype = self._window.lanes, self.grid.channels, self.problem.work_dtype
+        lanes, channels, dtype = self.window.lanes, self.grid.channels, self.problem.work_dtype
         width = tile_pixels * channels
         within_tile = np.minimum(np.arange(0, width, lanes), width - lanes)
         firsts = (self.grid.row.tile_starts(tile_pixels)[:, None] * channels + within_tile).ravel()
-        index_dtype = unsigned(self._window.dtype.itemsize) if self._window.registers else I64
+        index_dtype = unsigned(self.window.dtype.itemsize) if self.window.registers else I64
         fields = [
             ("indices", index_dtype, (self._index_lanes,)),
             ("weights", dtype, (self.row_table.taps, lanes)),

@@ -7,7 +7,7 @@ from jaxops.codegen.function import Index
 from jaxops.codegen.values import Pointer, Value
 from jaxops.core.counts import ceil_div, power_of_two_within
 from jaxops.resizing.kernels.cpu import costs
-from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_block, rows
+from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_blocks
 from jaxops.resizing.kernels.scalar_taps import ScalarTaps
 
 MIN_CHANNELS = 4
@@ -17,23 +17,22 @@ _MAX_UNROLLED_TAPS = 4
 
 @dataclass(frozen=True, eq=False)
 class BlendPixels(Phase):
-    def store_lanes(self, result: Extents) -> int:
+    @property
+    def _channels_per_step(self) -> int:
         return power_of_two_within(min(self.grid.channels, 2 * self.lanes))
 
     def cycles(self, source: Extents, result: Extents) -> float:
-        lanes, taps = self.store_lanes(result), self.row_table.taps
+        lanes = self._channels_per_step
         registers = ceil_div(self.grid.channels, lanes) * ceil_div(lanes, self.lanes)
-        pixel = registers * (costs.STORE + taps * (costs.BLEND_TAP + self.widening_cycles))
-        return math.prod(result) * (pixel + 2 * taps * costs.ROW_TAP / min(_ROWS_PER_STEP, max(result[:-1])))
+        taps, height = self.row_table.taps, min(_ROWS_PER_STEP, max(result[:-1]))
+        return math.prod(result) * (registers * self.blending_cycles(taps) + taps * costs.TABLE_LOAD / height)
 
     def emit(self, job: PhaseJob) -> None:
         code, channels, table, span = job.writer.code, self.grid.channels, self.row_table, job.box[-1]
-        extents = tuple(each.planned_count for each in job.box)
-        axis, lanes = longest_leading_axis(extents), self.store_lanes(extents)
-        height = min(_ROWS_PER_STEP, extents[axis])
+        axis, lanes = longest_leading_axis(job.extents), self._channels_per_step
+        height = min(_ROWS_PER_STEP, job.extents[axis])
         taps = ScalarTaps(job.writer.constants, table, self.problem, table.taps <= _MAX_UNROLLED_TAPS)
-        for first_row in rows(code, job.box, (axis, height)):
-            block = row_block(first_row, axis, height)
+        for block in row_blocks(code, job.box, axis, height):
             for pixel in code.range(span.start, span.start + span.count):
                 for channel in code.blocks(0, channels, lanes):
                     sources = [job.source.row(row) + channel for row in block]

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from jaxops.codegen.targets import Target
-from jaxops.core.counts import ceil_div
+from jaxops.core.counts import ceil_div, power_of_two_within, round_up
 from jaxops.resizing.kernels.cpu import costs
 from jaxops.resizing.kernels.cpu.blend import MAX_UNROLLED_TAPS, BlendRows
 from jaxops.resizing.kernels.cpu.grid import grids
@@ -42,10 +42,10 @@ class Plan:
         """What each phase reads of one tile, and then the tile itself."""
         boxes = [self.tile]
         for phase in reversed(self.phases):
-            extents = enumerate(boxes[0])
-            boxes.insert(
-                0, tuple(self.grid.axes[a].inputs_for(n) if a in phase.axes else n for a, n in extents)
-            )
+            box = list(boxes[0])
+            for axis in phase.axes:
+                box[axis] = self.grid.axes[axis].inputs_for(box[axis])
+            boxes.insert(0, tuple(box))
         return boxes
 
     @property
@@ -88,29 +88,19 @@ class Plan:
         trip = costs.share_beyond(scratch, costs.FIRST_CACHE) * costs.SECOND_CACHE_TRIP
         trip += costs.share_beyond(scratch, costs.SECOND_CACHE) * costs.THIRD_CACHE_TRIP
         tile = costs.TILE + self.arithmetic_cycles + scratch / costs.CACHE_LINE * trip
-        return math.prod(self.tiles) * (tile + self._reading_cycles + self._writing_cycles)
+        return math.prod(self.tiles) * (tile + self._memory_cycles)
 
     @property
-    def _reading_cycles(self) -> float:
-        box, lengths = self.boxes[0], [axis.input_length for axis in self.grid.axes]
+    def _memory_cycles(self) -> float:
+        first, box = self.phases[0], self.boxes[0]
+        inputs = [axis.input_length for axis in self.grid.axes]
+        outputs = [axis.output_length for axis in self.grid.axes]
         # What a tile shares with its neighbour is still in cache.
-        fresh = math.prod(
-            min(n, length / tiles) for n, length, tiles in zip(box, lengths, self.tiles, strict=True)
-        )
-        lines = fresh * self.grid.channels * self.phases[0].source_dtype.itemsize / costs.CACHE_LINE
-        return lines * costs.MEMORY + _breaks(box, lengths) * costs.READ_START
-
-    @property
-    def _writing_cycles(self) -> float:
-        last, elements = self.phases[-1], math.prod(self.tile) * self.grid.channels
-        dtype = last.problem.post_ops.dtype
-        line = costs.MEMORY + isinstance(last, PermuteRows) * costs.INTERLEAVED_WRITE
-        cycles = elements * dtype.itemsize / costs.CACHE_LINE * line
-        if dtype.itemsize < last.problem.work_dtype.itemsize:
-            cycles += elements / min(last.store_lanes(self.tile), 2 * last.lanes) * costs.NARROWING
-        return (
-            cycles + _breaks(self.tile, [axis.output_length for axis in self.grid.axes]) * costs.WRITE_START
-        )
+        fresh = [min(n, length / tiles) for n, length, tiles in zip(box, inputs, self.tiles, strict=True)]
+        read = math.prod(fresh) * first.source_dtype.itemsize
+        written = math.prod(self.tile) * first.problem.post_ops.dtype.itemsize
+        lines = (read + written) * self.grid.channels / costs.CACHE_LINE
+        return lines * costs.MEMORY + (_breaks(box, inputs) + _breaks(self.tile, outputs)) * costs.RUN_START
 
 
 def _breaks(box: Extents, lengths: list[int]) -> int:
@@ -132,11 +122,8 @@ def candidate_plans(problem: Problem, target: Target, limit: int | None = _PIPEL
     ]
     untiled.sort(key=lambda plan: plan.arithmetic_cycles)
     if limit is not None:
-        untiled = [
-            plan
-            for plan in untiled[:limit]
-            if plan.arithmetic_cycles < _HOPELESS * untiled[0].arithmetic_cycles
-        ]
+        most_cycles = _HOPELESS * untiled[0].arithmetic_cycles
+        untiled = [plan for plan in untiled[:limit] if plan.arithmetic_cycles < most_cycles]
     return [min(_ever_smaller_tiles(plan), key=_duration) for plan in untiled]
 
 
@@ -162,12 +149,14 @@ def smaller_tiles(plan: Plan) -> list[Plan]:
 
 
 def _halved(plan: Plan, axis: int) -> Extents:
-    length, size = plan.grid.axes[axis].output_length, plan.tile[axis]
-    limit = 1 << max((size - 1).bit_length() - 1, 0)
+    length, present = plan.grid.axes[axis].output_length, plan.tile[axis]
+    limit = power_of_two_within(max(present - 1, 1))
     size = ceil_div(length, ceil_div(length, limit))  # evens the tiles out
     if axis == plan.grid.row_axis:
-        size = ceil_div(size, 16) * 16 if limit * plan.grid.channels >= _MIN_TILE_COLUMNS else plan.tile[axis]
-        size = min(max(size, ceil_div(_MIN_TILE_COLUMNS, plan.grid.channels)), plan.tile[axis])
+        fewest_pixels = ceil_div(_MIN_TILE_COLUMNS, plan.grid.channels)
+        if limit < fewest_pixels:
+            return plan.tile
+        size = min(max(round_up(size, 16), fewest_pixels), present)
     return (*plan.tile[:axis], size, *plan.tile[axis + 1 :])
 
 
@@ -176,24 +165,31 @@ def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[P
     def phase(kind: type[Phase], axes: tuple[int, ...], source_dtype: np.dtype) -> Phase:
         return kind(problem, grid, target, axes, source_dtype)
 
+    for kinds in _phase_kinds(problem, grid):
+        phases, dtype = [], problem.source_dtype
+        for kind, axes in kinds:
+            phases.append(phase(kind, axes, dtype))
+            dtype = _stored_dtype(phases[-1])
+        if phases[0].reach <= grid.row.input_length * grid.channels:
+            yield tuple(phases)
+
+
+def _phase_kinds(problem: Problem, grid: Grid) -> Iterator[list[tuple[type[Phase], tuple[int, ...]]]]:
+    """Each pipeline, as the class and the axes of its phases."""
+    copy = BlendRows, ()
     row_kinds: list[type[Phase]] = [PermuteRows]
-    if grid.channels <= MAX_CHANNELS and not problem.copies:
+    if grid.row.table and grid.channels <= MAX_CHANNELS and not problem.copies:
         row_kinds.append(TransposedRows)
-    if grid.channels >= MIN_CHANNELS:
+    if grid.row.table and grid.channels >= MIN_CHANNELS:
         row_kinds.append(BlendPixels)
-    for groups in _orders(problem, grid):
-        for row_kind in row_kinds if grid.row.table else row_kinds[:1]:
-            steps = [(row_kind if axes == (grid.row_axis,) else BlendRows, axes) for axes in groups]
-            if not steps or steps[-1][0] is TransposedRows:
-                steps.append((BlendRows, ()))
-            # A copy to scratch converts each sample just once, and gives a short row room to be overread.
-            for copy in ([], [(BlendRows, ())]) if steps[0][0] is not BlendRows else ([],):
-                phases, dtype = [], problem.source_dtype
-                for kind, axes in copy + steps:
-                    phases.append(phase(kind, axes, dtype))
-                    dtype = _stored_dtype(phases[-1])
-                if phases[0].reach <= grid.row.input_length * grid.channels:
-                    yield tuple(phases)
+    for groups, row_kind in itertools.product(_orders(problem, grid), row_kinds):
+        kinds = [(row_kind if axes == (grid.row_axis,) else BlendRows, axes) for axes in groups]
+        if not kinds or kinds[-1][0] is TransposedRows:
+            kinds.append(copy)
+        yield kinds
+        # A copy to scratch converts each sample just once, and gives a short row room to be overread.
+        if kinds[0][0] is not BlendRows:
+            yield [copy, *kinds]
 
 
 def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
@@ -208,11 +204,8 @@ def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
             yield []
         for count in range(1, len(axes) + 1):
             for first in itertools.combinations(sorted(axes), count):
-                blends = (
-                    grid.row_axis not in first
-                    and math.prod(map(taps.__getitem__, first)) <= MAX_UNROLLED_TAPS
-                )
-                if count == 1 or blends:
+                is_short = math.prod(taps[axis] for axis in first) <= MAX_UNROLLED_TAPS
+                if count == 1 or (is_short and grid.row_axis not in first):
                     yield from ([first, *rest] for rest in shares(axes - set(first)))
 
     yield from shares(frozenset(taps))
@@ -220,7 +213,6 @@ def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
 
 def _stored_dtype(phase: Phase) -> np.dtype:
     """What a phase's results are in scratch."""
-    rounding = phase.rounding
-    return (
-        phase.problem.work_dtype if rounding is None or rounding.saturate_to is None else rounding.saturate_to
-    )
+    if phase.rounding and phase.rounding.saturate_to is not None:
+        return phase.rounding.saturate_to
+    return phase.problem.work_dtype

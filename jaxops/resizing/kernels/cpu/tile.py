@@ -22,6 +22,7 @@ from jaxops.runtime.cpu.calls import KernelWriter
 
 # The extent of a box along each axis of the grid; the last is in pixels.
 Extents = tuple[int, ...]
+Row = list[Index]  # an index for each leading axis
 
 
 class Span(NamedTuple):
@@ -85,9 +86,9 @@ class Phase(ABC):
         """How long a source row must be. In scratch, the phase may read this far past a row's end."""
         return 0
 
-    def store_lanes(self, result: Extents) -> int:
-        """How many values the phase stores at a time."""
-        return self.lanes
+    def blending_cycles(self, taps: int) -> float:
+        """For one register of results, whose lanes share their weights."""
+        return taps * (costs.BLEND_TAP + self.widening_cycles) + costs.STORE
 
     def private_bytes(self, source: Extents, result: Extents) -> int:
         """The scratch memory that the phase needs for itself."""
@@ -114,26 +115,26 @@ class PhaseJob(NamedTuple):
     store: Store
     private: Pointer
 
+    @property
+    def extents(self) -> Extents:
+        return tuple(span.planned_count for span in self.box)
 
-def rows(code: Function, box: Sequence[Span], block: tuple[int, int] = (-1, 1)) -> Iterator[list[Index]]:
-    """Loops over the rows of `box`. With `block=(axis, size)`, that axis advances `size` rows at a time."""
 
-    def loops(index: list[Index]) -> Iterator[list[Index]]:
+def row_blocks(code: Function, box: Sequence[Span], block_axis: int, block_size: int) -> Iterator[list[Row]]:
+    """Loops over the rows of `box`, and yields `block_size` neighbours along `block_axis` at a time."""
+
+    def loops(index: Row) -> Iterator[list[Row]]:
         axis = len(index)
         if axis == len(box) - 1:
-            yield index
+            before, first, after = index[:block_axis], index[block_axis], index[block_axis + 1 :]
+            yield [[*before, first + offset, *after] for offset in range(block_size)]
             return
-        size, span = block[1] if axis == block[0] else 1, box[axis]
-        for position in (
-            [span.start] if span.planned_count == size else code.blocks(span.start, span.count, size)
-        ):
+        span, size = box[axis], block_size if axis == block_axis else 1
+        is_one_step = span.planned_count == size
+        for position in [span.start] if is_one_step else code.blocks(span.start, span.count, size):
             yield from loops([*index, position])
 
     return loops([])
-
-
-def row_block(first: Sequence[Index], axis: int, size: int) -> list[list[Index]]:
-    return [[*first[:axis], first[axis] + offset, *first[axis + 1 :]] for offset in range(size)]
 
 
 def longest_leading_axis(extents: Extents) -> int:

@@ -11,7 +11,7 @@ from jaxops.codegen.shuffles import transpose
 from jaxops.codegen.values import Pointer, Value, minimum
 from jaxops.core.counts import ceil_div
 from jaxops.resizing.kernels.cpu import costs
-from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_block, rows
+from jaxops.resizing.kernels.cpu.tile import Extents, Phase, PhaseJob, longest_leading_axis, row_blocks
 from jaxops.resizing.kernels.scalar_taps import ScalarTaps
 
 MAX_CHANNELS = 8  # each has an accumulator in a register
@@ -33,34 +33,28 @@ class TransposedRows(Phase):
         height, channels = max(result[:-1]), self.grid.channels
         blocks = math.prod(result[:-1]) // height * ceil_div(height, self.lanes)
         turning = costs.STORE + costs.TRANSPOSE_ROUND * math.log2(self.lanes)
-        tap = costs.TAP_LOOP + costs.TRANSPOSED_TAP * channels
-        filtering = result[-1] * (self.row_table.taps * tap + costs.STORE * channels)
+        filtering = result[-1] * channels * (self.row_table.taps * costs.TRANSPOSED_TAP + costs.STORE)
         loading = self._columns(source[-1]) * (turning + self.widening_cycles)
-        return blocks * (loading + filtering + self._columns(result[-1]) * turning + costs.ROW * self.lanes)
+        return blocks * (loading + filtering + self._columns(result[-1]) * turning)
 
     def emit(self, job: PhaseJob) -> None:
         code, lanes, channels, table = job.writer.code, self.lanes, self.grid.channels, self.row_table
-        extents = tuple(each.planned_count for each in job.box)
-        axis = longest_leading_axis(extents)
-        height = min(extents[axis], lanes)
-        taps = ScalarTaps(
-            job.writer.constants, table, self.problem, table.taps * channels <= _MAX_UNROLLED_TAPS
-        )
+        constants, axis = job.writer.constants, longest_leading_axis(job.extents)
+        height = min(job.extents[axis], lanes)
+        taps = ScalarTaps(constants, table, self.problem, table.taps * channels <= _MAX_UNROLLED_TAPS)
         inputs, outputs = job.source_box[-1], job.box[-1]
         start = inputs.start * channels
         if job.reads_input and inputs.planned_count * channels < lanes:  # The vector must end within the row.
-            start = minimum(start, job.writer.constants.integer(table.input_length * channels - lanes))
+            start = minimum(start, constants.integer(table.input_length * channels - lanes))
         # Each holds one vector per column of the tile.
         private = job.private.to(self.problem.work_dtype)
         turned = private + start * -lanes
-        filtered = private + job.writer.constants.integer(self._columns(inputs.planned_count) * lanes)
+        filtered = private + constants.integer(self._columns(inputs.planned_count) * lanes)
         filtered += outputs.start * (-channels * lanes)
-        input_width, output_width = (
-            job.writer.constants.integer(self._columns(span.planned_count)) for span in (inputs, outputs)
-        )
+        input_width = constants.integer(self._columns(inputs.planned_count))
+        output_width = constants.integer(self._columns(outputs.planned_count))
 
-        for first_row in rows(code, job.box, (axis, height)):
-            block = row_block(first_row, axis, height)
+        for block in row_blocks(code, job.box, axis, height):
             for column in code.blocks(start, input_width, lanes):
                 square = [self.widening(job)((job.source.row(row) + column).load(lanes)) for row in block]
                 for offset, vector in enumerate(transpose(square + square[:1] * (lanes - height))):

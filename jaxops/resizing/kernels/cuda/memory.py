@@ -98,10 +98,10 @@ class Array:
         length, chunk = size * itemsize // WORD_BYTES, offset & -size
         pair = [self.start + minimum(chunk + step, last - last % size) for step in (0, size)]
         words = [word for each in pair for word in load_aligned(each.to(U32), length)]
-        skipped = (offset.resized(U32) & size - 1) * itemsize
+        skipped = (offset.resized(U32) & (size - 1)) * itemsize
         while length > 1:
             length //= 2
-            moves = (skipped & length * WORD_BYTES).differs(0)
+            moves = (skipped & (length * WORD_BYTES)).differs(0)
             words = [select(moves, far, near) for near, far in zip(words, words[length:], strict=False)]
         if itemsize < WORD_BYTES:
             words = [
@@ -147,9 +147,8 @@ def _unpack(words: Lanes, dtype: np.dtype) -> Lanes:
         return [x.resized(U16).view(BF16) for x in halves]
     selectors = {1: (0x4440, 0x4441, 0x4442, 0x4443), 2: (0x4410, 0x4432)}
     if dtype.kind == "u" and dtype.itemsize in selectors:
-        return [
-            _pick_bytes(word, each).resized(dtype) for word in words for each in selectors[dtype.itemsize]
-        ]
+        picked = (_pick_bytes(word, each) for word in words for each in selectors[dtype.itemsize])
+        return [x.resized(dtype) for x in picked]
     shifts = range(0, 8 * WORD_BYTES, 8 * dtype.itemsize)
     bits = [(word >> shift).resized(unsigned(dtype.itemsize)) for word in words for shift in shifts]
     return [x.differs(0) if dtype == BOOL else x.view(dtype) for x in bits]

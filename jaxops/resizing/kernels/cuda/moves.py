@@ -1,7 +1,5 @@
 """The space of plans: which are usable, and the small changes that lead from one to another."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -34,12 +32,12 @@ class Move(NamedTuple):
     def apply(self, plan: Plan) -> Plan:
         tile, phases = list(plan.tile), list(plan.phases)
         for axis, sign in self.tile.items():
-            tile[axis] = tile_size(plan.grid, axis, _moved(1 << (tile[axis] - 1).bit_length(), sign))
+            next_power_of_two = 1 << (tile[axis] - 1).bit_length()
+            tile[axis] = tile_size(plan.grid, axis, _moved(next_power_of_two, sign))
         for number in self.phases:
-            phase, signs = phases[number], self.phase_signs.items()
-            phases[number] = phase._replace(
-                **{name: _moved(getattr(phase, name), sign) for name, sign in signs}
-            )
+            settings = phases[number]._asdict()
+            changes = {name: _moved(settings[name], sign) for name, sign in self.phase_signs.items()}
+            phases[number] = phases[number]._replace(**changes)
         threads, collects = _moved(plan.threads, self.threads), _moved(plan.collects, self.collects)
         return Plan(plan.problem, plan.grid, tuple(phases), tuple(tile), threads, collects)
 

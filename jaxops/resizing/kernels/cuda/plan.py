@@ -26,7 +26,7 @@ Box = tuple[int, ...]  # a length for each axis of the grid; the last counts ele
 _UNROLLED_TAPS = 24
 _LOOP_TAPS = 8
 _UNROLLED_SAMPLES = 256  # bounds the size of the code, and so the time to compile it
-_LOADS_IN_FLIGHT = 8
+_LOADS_IN_FLIGHT, _SAMPLES_AT_ONCE = 8, 64
 
 
 class Phase(NamedTuple):
@@ -100,9 +100,9 @@ class Plan:
             box[-1] = min(round_up(box[-1] + slack, alignment), self.input_shape[-1])
         boxes = [tuple(box)]
         for phase in self.phases:
-            boxes.append(
-                tuple(outputs[axis] if axis in phase.axes else n for axis, n in enumerate(boxes[-1]))
-            )
+            for axis in phase.axes:
+                box[axis] = outputs[axis]
+            boxes.append(tuple(box))
         return boxes
 
     @cached_property
@@ -120,7 +120,7 @@ class Plan:
     @cached_property
     def shared_shapes(self) -> list[Box]:
         """Of the phases that write shared memory. Rows are padded to whole vectors of writer and reader."""
-        widths = [phase.width for phase in self.phases] + [1] * self.realigns
+        widths = [phase.width for phase in self.phases] + ([1] if self.realigns else [])
         return [
             (*box[:-1], round_up(box[-1], max(writer, reader)))
             for box, writer, reader in zip(self.boxes[1:], widths, widths[1:], strict=False)
@@ -190,11 +190,11 @@ class Plan:
 
     def steps_at_once(self, phase: Phase, box: Box) -> int:
         """A step with few loads would leave memory idle, so several are written out together."""
+        if phase.slides or phase.spreads:
+            return 1
         taps = math.prod(map(self.taps, phase.axes))
         loads = taps * (phase.lanes if self.grid.row_axis in phase.axes else phase.groups)
-        most = (
-            1 if phase.slides or phase.spreads else min(_LOADS_IN_FLIGHT // loads, 64 // (taps * phase.lanes))
-        )
+        most = min(_LOADS_IN_FLIGHT // loads, _SAMPLES_AT_ONCE // (taps * phase.lanes))
         return min(max(most, 1), phase.steps(box))
 
     def _in_elements(self, lengths: list[int]) -> Box:

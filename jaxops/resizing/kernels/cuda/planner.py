@@ -1,7 +1,5 @@
 """Searches for the plan with the lowest predicted time."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +12,7 @@ from jaxops.resizing.kernels.problem import Problem
 from jaxops.runtime.cuda.device import MAX_BLOCKS
 
 Cost = Callable[[Plan], float]
+Grouping = tuple[tuple[int, ...], ...]  # the axes of each phase
 
 _FIRST_TILE_BYTES = 16 * 1024
 _NARROW_PIXEL = 256
@@ -49,33 +48,40 @@ class Search:
 
 def first_plans(problem: Problem) -> list[Plan]:
     """One for each view of the data and each way to group the passes, if it fits. One phase always does."""
-    passes = tuple(each._replace(table=each.table.moving_forward()) for each in problem.passes)
-    problem = replace(problem, passes=passes)
-    grids = grid_views(problem, _NARROW_PIXEL)
+    problem, grids = views(problem)
     plans = [_first_plan(problem, grid, groups) for grid in grids for groups in _groupings(problem, grid)]
     spreading = (Move([0], {"slides": -1, "spreads": 1}).apply(plan) for plan in plans)
     return list(filter(is_usable, [*plans, *spreading]))
 
 
-def _groupings(problem: Problem, grid: Grid) -> Iterator[tuple[tuple[int, ...], ...]]:
+def views(problem: Problem) -> tuple[Problem, list[Grid]]:
+    """The problem with windows that move forward where they can, and the grids that suit it."""
+    passes = tuple(each._replace(table=each.table.moving_forward()) for each in problem.passes)
+    problem = replace(problem, passes=passes)
+    return problem, grid_views(problem, _NARROW_PIXEL)
+
+
+def _groupings(problem: Problem, grid: Grid) -> Iterator[Grouping]:
     """Each way to deal the passes to phases, with and without a phase that first copies the input."""
     axes = list(map(grid.number_of, problem.passes))
     if not axes:
         yield ((),)
         return
-    found: dict[tuple[tuple[int, ...], ...], None] = {}
+    found: dict[Grouping, None] = {}
     for order in [axes] if problem.is_ordered else itertools.permutations(axes):
         for cuts in itertools.product((False, True), repeat=len(axes) - 1):
-            bounds = [0, *(place for place, cut in enumerate(cuts, 1) if cut), len(axes)]
-            groups = [order[start:stop] for start, stop in itertools.pairwise(bounds)]
-            found[tuple(tuple(g if problem.is_ordered else sorted(g, reverse=True)) for g in groups)] = None
+            places = itertools.compress(range(1, len(axes)), cuts)
+            groups = [order[start:stop] for start, stop in itertools.pairwise([0, *places, len(axes)])]
+            if not problem.is_ordered:
+                groups = [sorted(group, reverse=True) for group in groups]
+            found[tuple(map(tuple, groups))] = None
     for grouping in found:
         yield grouping
         if len(grouping) < 3 and (grid.row_axis in grouping[0] or len(grouping) == 1):
             yield ((), *grouping)
 
 
-def _first_plan(problem: Problem, grid: Grid, groups: tuple[tuple[int, ...], ...]) -> Plan:
+def _first_plan(problem: Problem, grid: Grid, groups: Grouping) -> Plan:
     row, leading = grid.row_axis, range(grid.row_axis)
     resized = [axis for axis in reversed(leading) if grid.axes[axis].table]
     longest = max(resized or leading, key=lambda axis: grid.axes[axis].output_length)
@@ -84,7 +90,8 @@ def _first_plan(problem: Problem, grid: Grid, groups: tuple[tuple[int, ...], ...
 
     # The tile grows along rows first, then along the resized axes in turn, and then along the others.
     turns = [row] * 2 + [*resized, row] * 4 + resized * 12
-    for axis in [*turns, *(axis for axis in reversed(range(row + 1)) for _ in range(14))]:
+    turns += sorted([*leading, row] * 14, reverse=True)
+    for axis in turns:
         size = sum(math.prod(plan.boxes[end]) * plan.dtypes[end].itemsize for end in (0, -1))
         has_too_many_blocks = plan.launch.blocks > MAX_BLOCKS
         if size >= _FIRST_TILE_BYTES and not has_too_many_blocks:

@@ -49,14 +49,14 @@ def emit_realignment(
     vectors = round_up(length + sector - width, sector) // width
     for *row, vector in each_item(writer, plan, [*rows, vectors]):
         source, target = starts(row)
-        column = vector * width - (target & sector - 1)
+        column = vector * width - (target & (sector - 1))
         with code.when((column >= 0) & (column <= length - width)):
             result.store(target + column, tile.load_unaligned(source + column, width))
     if not plan.has_ragged_pieces:
         return
     for *row, end, lane in each_item(writer, plan, [*rows, 2, width]):
         source, target = starts(row)
-        head, tail = -target & width - 1, (target + length) & width - 1
+        head, tail = -target & (width - 1), (target + length) & (width - 1)
         is_head = end.equals(0)
         with code.when(lane < select(is_head, head, tail)):
             column = select(is_head, lane, lane + length - tail)

@@ -35,6 +35,7 @@ def _spread(table: TapTable) -> tuple[TapTable, ...]:
         return ()
     starts = table.first + present.argmax(axis=1)
     stops = np.maximum.accumulate(table.first + table.taps - present[:, ::-1].argmax(axis=1))
+    # Whole chunks are put in front, for the inputs of the first window.
     length, outputs = int(np.diff(stops).max(initial=1)), np.arange(table.output_length)
     stops = np.concatenate([stops[0] - length * np.arange(_MAX_OPEN_SUMS, 0, -1), stops])
     count = int((outputs + _MAX_OPEN_SUMS + 1 - np.searchsorted(stops, starts, side="right")).max())
@@ -49,7 +50,6 @@ def _spread(table: TapTable) -> tuple[TapTable, ...]:
         targets = np.clip(np.arange(len(first)) + ahead - (count - 1), 0, table.output_length - 1)
         taps = inputs - table.first[targets, None]
         weights = table.weights[targets[:, None], np.clip(taps, 0, table.taps - 1)]
-        tables.append(
-            TapTable(table.input_length, first, weights * (in_chunk & (taps >= 0) & (taps < table.taps)))
-        )
+        is_present = in_chunk & (taps >= 0) & (taps < table.taps)
+        tables.append(TapTable(table.input_length, first, weights * is_present))
     return tuple(tables)

@@ -50,9 +50,8 @@ class Taps:
         dtype = I32 if problem.copies else problem.work_dtype
         self._chunk = min(VECTOR_BYTES // dtype.itemsize, 1 << (per_round - 1).bit_length())
         padded = np.zeros((self._outputs, ceil_div(self.count, self._chunk), self._chunk), dtype)
-        padded.reshape(self._outputs, -1)[:, : self.count] = weights * (
-            _WEIGHT_SCALE if self._as_subnormals else 1
-        )
+        scale = _WEIGHT_SCALE if self._as_subnormals else 1
+        padded.reshape(self._outputs, -1)[:, : self.count] = weights * scale
         self._has_weights = not problem.copies or self._can_be_absent.any()
         self._weights = writer.table(padded.swapaxes(0, 1) if self._has_weights else padded[:0])
 
@@ -83,15 +82,11 @@ class Taps:
 
     def _load(self, outputs: Sequence[Value], start: Index, count: int) -> list[Lanes]:
         """The weights of `count` taps, for each output. `start` is a multiple of the chunk."""
-        row, chunks = self._weights + start * self._outputs, range(0, count, self._chunk)
-        return [
-            [
-                weight
-                for tap in chunks
-                for weight in load_aligned(row + output * self._chunk + tap * self._outputs, self._chunk)
-            ]
-            for output in outputs
-        ]
+        row, taps, loaded = self._weights + start * self._outputs, range(0, count, self._chunk), []
+        for output in outputs:
+            chunks = (row + output * self._chunk + tap * self._outputs for tap in taps)
+            loaded.append([weight for chunk in chunks for weight in load_aligned(chunk, self._chunk)])
+        return loaded
 
     def _add(
         self, sums: Lanes | None, weights: list[Lanes], samples: Samples, start: Index, absences: np.ndarray
