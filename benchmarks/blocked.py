@@ -9,6 +9,7 @@ import numpy as np
 import jaxops
 import layouts
 from benchmarks.timing import Table, jitted, race
+from fusion_rules import optimize
 
 FSV16, FSV32 = "b_fs_yx_fsv16", "b_fs_yx_fsv32"
 REORDERS = [
@@ -91,7 +92,7 @@ def resizes():
 
 
 def chains():
-    columns = ["Program", "Blocked", "Plain JAX", "Unblocked", "Blocked / plain JAX"]
+    columns = ["Program", "Blocked", "Under optimize", "Plain JAX", "Unblocked", "Blocked / plain JAX"]
     table = Table(f"Ops and chains on float32 (8, 61, 56, 56) in {FSV16}, ms", columns)
     x, blocked = sample((8, 61, 56, 56), "float32", FSV16)
     scales = np.linspace(0.5, 1, 61, dtype=np.float32)
@@ -118,7 +119,10 @@ def chains():
     for name, (function, data, unblocked) in programs.items():
         ours, plain = (jitted(on_backend(each, function), data) for each in ("auto", "xla"))
         chex.assert_trees_all_close(ours(), plain(), atol=1)
-        times = race({"ours": ours, "plain": plain, "unblocked": jitted(unblocked, x)})
+        optimized = jitted(optimize(function), data)
+        times = race(
+            {"ours": ours, "optimized": optimized, "plain": plain, "unblocked": jitted(unblocked, x)}
+        )
         table.row(name, *times.values(), times["ours"] / times["plain"])
 
 

@@ -14,7 +14,7 @@ from fusion_rules import optimize
 from fusion_rules.graph.equations import nested_equations
 from jaxops.codegen.targets import host_target
 from jaxops.codegen.values import F32, multiply_add
-from jaxops.layers.primitive import apply_layer
+from jaxops.layers.layer import Layer
 from jaxops.runtime.cpu import calls
 from jaxops.runtime.cpu.schedule import Schedule
 
@@ -40,20 +40,21 @@ def report_shares(name, peak):
     network = optimize(functools.partial(models.in_jax, name, models.load_weights(name)))
     equations = nested_equations(jax.make_jaxpr(network)(np.zeros((1, 224, 224, 3), F32)).jaxpr)
     layers = collections.Counter(
-        (eqn.params["layer"], tuple(each.aval.shape for each in eqn.invars))
+        (eqn.params["op"], tuple(each.aval.shape for each in eqn.invars))
         for eqn in equations
-        if "layer" in eqn.params
+        if eqn.primitive.name == "fused" and isinstance(eqn.params["op"].anchor, Layer)
     )
     table = Table(
         f"The layers of {name}, each alone", ["Layer", "Count", "Method", "Microseconds", "Share of peak, %"]
     )
-    for (layer, shapes), count in layers.items():
-        run = jitted(functools.partial(apply_layer, layer), *(np.full(shape, 0.1, F32) for shape in shapes))
+    for (op, shapes), count in layers.items():
+        layer, run = op.anchor, jitted(op, *(np.full(shape, 0.1, F32) for shape in shapes))
         time = race({"layer": run})["layer"]
         down, across = layer.slides
-        kind = "depthwise" if layer.kind == "convolution" and layer.is_lanewise else layer.kind
+        kind = "depthwise" if layer.weights and layer.is_lanewise else type(layer).__name__.lower()
         title = f"{down.size}x{across.size}/{across.stride} {kind}, {layer.shape[1:]} to {layer.features}"
-        method = f"Winograd {layer.winograd}x{layer.winograd}" if layer.winograd else "direct"
+        tile = getattr(layer.weights, "tile", None)
+        method = f"Winograd {tile}x{tile}" if tile else "direct"
         table.row(title, count, method, 1e3 * time, 100 * layer.multiply_adds / time / peak)
 
 

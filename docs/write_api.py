@@ -21,6 +21,7 @@ PLUMBING = {
     "physical_axis",
     "post_ops",
     "ragged_axes",
+    "resampling",
     "unchecked",
     "with_axis",
 }

@@ -4,7 +4,6 @@ from jaxops import shadowing  # noqa: F401 (before anything imports layouts)
 
 # isort: split
 from jaxops import conventions
-from jaxops.blocked.lowering import register as _register_kernels
 from jaxops.conventions import convert_interpolate_v1, interpolate, interpolate_v1
 from jaxops.core.backends import backend
 from jaxops.elementwise.activations import activation, is_relu, is_relu6
@@ -34,6 +33,7 @@ from jaxops.elementwise.predicates import (
 from jaxops.elementwise.quantizing import dequantize, fake_quantize, quantize
 from jaxops.quantization.params import QParams
 from jaxops.quantization.tensor import QTensor
+from jaxops.reordering import op as _reorder  # noqa: F401 (it gives reorders their kernel)
 from jaxops.resizing.resize import resize
 
 __all__ = [
@@ -71,5 +71,3 @@ __all__ = [
     "squared_difference",
     "subtract",
 ]
-
-_register_kernels()

@@ -5,7 +5,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -42,7 +42,7 @@ def define_primitive(
     *,
     abstract_eval: Callable[..., Any],
     impl: Callable[..., Any],
-    lowering: Callable[..., Any],
+    lowering: Callable[..., Any] | None = None,
     batch: Callable[..., Any],
     jvp: Callable[..., Any],
     transpose: Callable[..., Any],
@@ -56,10 +56,16 @@ def define_primitive(
     @primitive.def_impl
     def run_eagerly(*args: Any, **params: Any) -> Any:
         # `impl` jits a call of this primitive, which would come straight back here under disable_jit.
-        with jax.disable_jit(False):
-            return impl(*args, **params)
+        # So would it after a NaN, which JAX's debugging looks for by running the call again without jit.
+        check_nans, check_infs = jax.debug_nans.value, jax.debug_infs.value
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            result = impl(*args, **params)
+        if (check_nans and jax.numpy.isnan(result).any()) or (check_infs and jax.numpy.isinf(result).any()):
+            raise FloatingPointError(f"invalid value encountered in {name}")
+        return result
 
-    mlir.register_lowering(primitive, lowering)
+    if lowering:
+        mlir.register_lowering(primitive, lowering)
     batching.primitive_batchers[primitive] = batch
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose
@@ -69,6 +75,32 @@ def define_primitive(
 def lower_function(ctx: LoweringContext, function: Callable[..., jax.Array], *args: Any) -> Any:
     """Lowers an equation as a call of plain JAX `function`."""
     return mlir.lower_fun(function, multiple_results=False)(ctx, *args)
+
+
+def types_at(ctx: LoweringContext) -> tuple[Any, Any]:
+    """Those of the operands, and that of the one result."""
+    return ctx.avals_in, ctx.avals_out[0]
+
+
+def is_in_memory(value: ir.Value) -> bool:
+    """Whether XLA would read an operand from memory, as opposed to computing it on the way."""
+    while isinstance(value.owner, ir.Operation | ir.OpView):
+        name = value.owner.operation.name.removeprefix("stablehlo.")
+        if name != "reshape":
+            return name in ("custom_call", "convolution", "dot_general", "while", "constant")
+        value = value.owner.operands[0]
+    return True
+
+
+def lines_of(traceback: Any) -> Iterator[tuple[str, Callable[[], int]]]:
+    """Each frame's file, innermost first, and a function for its line, which is slow to find."""
+    for code, instruction in zip(*(traceback.raw_frames() if traceback else ()), strict=True):
+        yield code.co_filename, functools.partial(traceback.code_addr2line, code, instruction)
+
+
+def type_key(aval: Any) -> tuple[Any, ...]:
+    """What two arrays must share for one to take the other's place."""
+    return aval.shape, aval.dtype, tuple(aval.sharding.spec), aval.manual_axis_type, aval.memory_space
 
 
 def keeper(ctx: LoweringContext) -> Callable[[object], None]:
@@ -90,6 +122,16 @@ def cached(size: int) -> Callable[[Function], Function]:
 def batch_to_front(x: jax.Array, batch_axis: int | None) -> jax.Array:
     """Moves a vmapped axis to the front. An unbatched operand gets an axis of length 1 there."""
     return x[None] if batch_axis is None else jax.numpy.moveaxis(x, batch_axis, 0)
+
+
+def aligned(operands: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
+    """Operands of a vmapped op that broadcast as in NumPy, with the new axis first where they have it."""
+    pairs = list(zip(operands, axes, strict=True))
+    rank = max(jax.numpy.ndim(x) + (axis is None) for x, axis in pairs)
+    return [
+        x if axis is None else jax.numpy.expand_dims(batch_to_front(x, axis), range(1, 1 + rank - x.ndim))
+        for x, axis in pairs
+    ]
 
 
 def is_exporting(ctx: LoweringContext) -> bool:

@@ -6,26 +6,17 @@ from typing import Any
 import jax
 
 from layouts import jax_compat
+from layouts.backends import current_backend
 from layouts.definition import reordered
 from layouts.jax_compat import LoweringContext, ShapedArray, Tracer, Zero
 from layouts.layout import Layout
 
 
-def _current_backend() -> str:
-    return "xla"
-
-
-def use_backend_setting(read: Callable[[], str]) -> None:
-    """Lets a package that adds a faster lowering record its setting in each equation."""
-    global _current_backend
-    _current_backend = read
-
-
 def apply_reorder(data: Any, source: Layout, target: Layout, shape: tuple[Any, ...]) -> jax.Array:
     """Physical data of logical `shape`, from one layout to another, as one equation."""
     if isinstance(data, Tracer):
-        return reorder_p.bind(data, source=source, target=target, shape=shape, backend=_current_backend())
-    return _jitted(source, target, shape, _current_backend())(data)
+        return reorder_p.bind(data, source=source, target=target, shape=shape, backend=current_backend())
+    return _jitted(source, target, shape, current_backend())(data)
 
 
 @jax_compat.cached(1024)

@@ -1,4 +1,5 @@
 import ast
+import collections
 import re
 import subprocess
 import sys
@@ -9,6 +10,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 FORBIDDEN = {"layouts": ("jaxops", "fusion_rules"), "jaxops": ("fusion_rules",), "fusion_rules": ()}
+# A folder imports only from those before it.
+FOLDERS = {
+    "jaxops": "core codegen runtime quantization elementwise reordering resizing conventions layers",
+    "fusion_rules": "graph rewriting analysis fusing rules report optimizing int8",
+}
+MAX_FILES = 15
 DISTRIBUTIONS = {
     "PIL": "pillow",
     "absl": "absl-py",
@@ -33,6 +40,25 @@ def test_imports_run_one_way_and_keep_to_public_jax(package):
         legacy = () if path.name == "jax_compat.py" else ("jax.core", "jax.extend", "jax.interpreters")
         for name in imported_names(path):
             assert not name.startswith(("jax._src", *legacy, *FORBIDDEN[package])), f"{path} imports {name}"
+
+
+@pytest.mark.parametrize("package", FOLDERS)
+def test_imports_run_one_way_between_folders(package):
+    order = FOLDERS[package].split()
+    assert {path.parent.name for path in (ROOT / package).glob("*/*.py")} == set(order)
+    for place, folder in enumerate(order):
+        allowed = tuple(f"{package}.{each}." for each in order[: place + 1])
+        for path in (ROOT / package / folder).rglob("*.py"):
+            for name in imported_names(path):
+                assert not f"{name}.".startswith(f"{package}.") or f"{name}.".startswith(allowed), (
+                    f"{path} imports {name}"
+                )
+
+
+def test_no_folder_is_crowded():
+    paths = (path for package in FORBIDDEN for path in (ROOT / package).rglob("*.py"))
+    counts = collections.Counter(path.parent for path in paths if path.name != "__init__.py")
+    assert max(counts.values()) <= MAX_FILES, counts.most_common(3)
 
 
 def packages_imported_by(*paths):

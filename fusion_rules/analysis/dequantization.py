@@ -14,13 +14,13 @@ from fusion_rules.analysis.recognition import Scaled, as_scaled, jaxops_op
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.views import before_retyping, unbroadcast
 from fusion_rules.rewriting import patterns
-from jaxops.core.backends import current_backend
 from jaxops.core.casting import is_float
-from jaxops.elementwise.op import Op, Traced, takes_operands
+from jaxops.elementwise.op import Elementwise, Traced, takes_operands
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.elementwise.quantizing import Conversion
 from jaxops.elementwise.reals import unfused
 from jaxops.quantization.params import QParams
+from layouts.backends import current_backend
 
 _MAX_LEVELS = 256
 
@@ -85,7 +85,7 @@ class Dequantization(NamedTuple):
         """As one equation, which this module recognises again."""
         original = jaxops_op(self.nodes[-1])
         backend = original.backend if original else current_backend()
-        op = Op(_DEQUANTIZE, dtype or self.dtype, (Traced.PARAMS,), backend=backend)
+        op = Elementwise(_DEQUANTIZE, dtype or self.dtype, (Traced.PARAMS,), backend=backend)
         constants = (each.reshape(()) if each.size == 1 else each for each in self.constants)
         result = elementwise_p.bind(values, *constants, op=op)
         return result if self.mask is None else jnp.where(self.mask, result, 0)

@@ -13,7 +13,7 @@ from fusion_rules.graph.primitives import ONE_SIDED_CLAMPS
 from jaxops.core.casting import is_float
 from jaxops.core.post_ops import Step
 from jaxops.elementwise.activations import Activation
-from jaxops.elementwise.op import Op
+from jaxops.elementwise.op import Elementwise
 
 _AFFINE = {
     **{name: name for name in ("add", "sub", "mul", "div")},
@@ -23,9 +23,9 @@ _OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "di
 AFFINE_NAMES = frozenset(_AFFINE)
 
 
-def jaxops_op(node: Node) -> Op | None:
+def jaxops_op(node: Node) -> Elementwise | None:
     op = node.params.get("op")
-    return op if isinstance(op, Op) else None
+    return op if isinstance(op, Elementwise) else None
 
 
 def is_plain(node: Node) -> bool:
@@ -156,7 +156,7 @@ def _clamp_primitive(name: str, arguments: Sequence[Any]) -> Bounds | None:
     return ranges[0].clamped(-math.inf, numbers[0]) if name in ("min", "jaxops.minimum") else None
 
 
-def _clamp_by_jaxops(node: Node, op: Op, data: Value, bounds: Bounds) -> Bounds | None:
+def _clamp_by_jaxops(node: Node, op: Elementwise, data: Value, bounds: Bounds) -> Bounds | None:
     if node.name != "jaxops.activation":
         return _clamp_primitive(node.name, [bounds if x is data else _scalar(x) for x in data_inputs(node)])
     limits = op.function.bounds if isinstance(op.function, Activation) and len(op.input_params) == 1 else None

@@ -6,7 +6,7 @@ from jaxops.resizing.taps import Sampling
 
 
 def samplings(resize: Node) -> list[Sampling]:
-    return [each.sampling for each in resize.params["resampling"].passes]
+    return [each.sampling for each in resize.resampling.passes]
 
 
 def geometries(resize: Node) -> list[Geometry]:
@@ -21,11 +21,11 @@ def has_known_lengths(resize: Node) -> bool:
 
 def has_sums(resize: Node) -> bool:
     """Whether it interpolates, as opposed to picking inputs or leaving them all in place."""
-    if resize.params["resampling"].accumulator is None:
+    if resize.resampling.accumulator is None:
         return False
     return not has_known_lengths(resize) or not all(each.table().is_identity for each in samplings(resize))
 
 
 def keeps_offsets(resize: Node) -> bool:
     """Whether each output's weights are known to sum to one, to within float32's rounding."""
-    return resize.params["resampling"].keeps_offsets(rtol=3e-7)
+    return resize.resampling.keeps_offsets(rtol=3e-7)

@@ -10,8 +10,7 @@ import numpy as np
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node
 from fusion_rules.graph.shapes import long_axes
-from jaxops.layers.definition import as_operand, operand_shape
-from jaxops.layers.layer import Shape
+from jaxops.layers.geometry import Shape, as_operand, operand_shape
 from layouts import Layout
 from layouts.primitive import apply_reorder
 
@@ -23,6 +22,11 @@ class Frame(NamedTuple):
 
     lengths: tuple[int, ...]
     axes: tuple[int | None, ...]
+
+    @classmethod
+    def as_it_is(cls, lengths: tuple[int, ...]) -> Frame:
+        """For an array outside any region, whose axes need no meaning."""
+        return cls(lengths, (None,) * len(lengths))
 
     @property
     def shape(self) -> Shape:
@@ -40,6 +44,11 @@ class Frame(NamedTuple):
             if self.long_axes == [axis for axis, _ in layout.physical_axes if self.shape[axis] != 1]:
                 return layout
         return None
+
+    @property
+    def has_layouts(self) -> bool:
+        """With one channel or one pixel, blocks would only add spare lanes."""
+        return self.order is not None and self.shape[1] > 1 and self.shape[2:] != (1, 1)
 
     def matches(self, other: Frame) -> bool:
         return (self.shape, self.long_axes) == (other.shape, other.long_axes)

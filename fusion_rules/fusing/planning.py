@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from fusion_rules.fusing.connected import components
-from fusion_rules.fusing.finding import Units, has_layouts
+from fusion_rules.fusing.finding import Units
 from fusion_rules.fusing.frames import CHANNELS_LAST, Frame
-from fusion_rules.fusing.units import LayerUnit, Read, Unit, View
-from fusion_rules.graph.graph import Graph, Value
+from fusion_rules.fusing.units import Read, Unit, View
+from fusion_rules.graph.graph import Graph, Value, once_per_sweep
 from jaxops.codegen.targets import host_target
 from jaxops.codegen.values import F32
 from layouts import Layout
@@ -32,23 +32,26 @@ class Regions:
     """A unit is held if its result stays in its region's layout. Other layers write channels last."""
 
     def __init__(self, graph: Graph) -> None:
-        options = [graph.root.layout] if graph.root.layout else [blocked_layout(), CHANNELS_LAST]
-        self._found = Units(graph, options[0].blocks.get(1, 1))
+        self._options = [graph.root.layout] if graph.root.layout else [blocked_layout(), CHANNELS_LAST]
+        self._found = Units(graph, self._options[0].blocks.get(1, 1))
         self._readers = self._readers_of_held_units()
-        self.units = [unit for unit in self._found if unit in self._readers or isinstance(unit, LayerUnit)]
-        self.regions = self._connected()
-        self._layouts: dict[Unit, Layout] = {}
-        for region in self.regions:
-            layout = min(options, key=lambda layout: self._cost(region, layout))
-            self._layouts.update(dict.fromkeys(region, layout))
+        self.units = [unit for unit in self._found if unit in self._readers or unit.layer]
+        self.nodes = {node for unit in self.units for node in unit.nodes}
+        self.starting_at = {region[0].last: region for region in self._connected()}
+        self._first_nodes = {unit: first for first, region in self.starting_at.items() for unit in region}
+
+    def best_layout(self, region: list[Unit]) -> Layout:
+        return min(self._options, key=lambda layout: self._cost(region, layout))
 
     def layout_of(self, unit: Unit) -> Layout:
-        return self._layouts.get(unit, CHANNELS_LAST)
+        """The one that a rule gave its region."""
+        first = self._first_nodes.get(unit)
+        return (first and first.layout) or CHANNELS_LAST
 
     def held_source(self, unit: Unit, read: Read) -> Unit | None:
         """The unit whose result `unit` takes as it is held."""
-        source = self._found.source_of(read)
-        is_layer_data = isinstance(unit, LayerUnit) and read is unit.data[0]
+        source = None if any(read is each for each in unit.load_operands) else self._found.source_of(read)
+        is_layer_data = unit.layer and read is unit.data[0]
         return source if source in self._readers and (unit in self._readers or is_layer_data) else None
 
     def reorders(self, units: list[Unit], layout: Layout) -> list[Reorder]:
@@ -56,8 +59,8 @@ class Regions:
         reorders = []
         for unit in units:
             for read in unit.reads:
-                needed = unit.data_layout(read, None, layout) if read in unit.data else layout
-                if read.value.is_activation and has_layouts(read.frame) and not self.held_source(unit, read):
+                needed = unit.data_layout(None, layout) if read in unit.data else layout
+                if read.value.is_activation and read.frame.has_layouts and not self.held_source(unit, read):
                     reorders.append(Reorder(read.value, _order(read.frame), needed))
             inside = {node for reader in self._readers.get(unit, ()) for node in reader.nodes}
             if unit.result.is_output or not inside.issuperset(unit.result.users):
@@ -68,10 +71,9 @@ class Regions:
         """Walks backward: a result is worth holding if it leads to a layer, or cannot be written plainly."""
         readers: dict[Unit, list[Unit]] = {}
         for unit in reversed(list(self._found)):
-            is_layer = isinstance(unit, LayerUnit)
-            if is_layer and unit.frame.order != CHANNELS_LAST:
+            if unit.layer and unit.frame.order != CHANNELS_LAST:
                 readers.setdefault(unit, [])
-            if unit not in readers and not is_layer:
+            if unit not in readers and not unit.layer:
                 continue
             for read in unit.reads if unit in readers else unit.data:
                 if source := self._found.source_of(read):
@@ -92,6 +94,9 @@ class Regions:
         )
         passes = 2 * sum(sizes) * (1 if layout.blocks else _CHANNELS_LAST_COST)
         return passes + _REORDER_COST * sum(each.value.size for each in self.reorders(region, layout))
+
+
+regions_of = once_per_sweep(Regions)
 
 
 def _order(frame: Frame) -> Layout:

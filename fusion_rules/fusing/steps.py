@@ -9,19 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusion_rules.analysis import recognition
-from fusion_rules.fusing.kernels import kernel_for
+from fusion_rules.fusing.kernels import has_kernel
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Graph, Group, Node, Value, once_per_sweep
-from fusion_rules.graph.primitives import ANCHORS
+from fusion_rules.graph.primitives import ANCHORS, HOSTS_POST_OPS
 from fusion_rules.graph.sources import label_of
 from jaxops.core.casting import is_float
 
 _MAX_STEP_NODES = 64
-# Beside anchors and elementwise ops, these can apply an op to each value that they store.
-_PRODUCERS = frozenset(ANCHORS).union(
-    """concatenate cumsum dynamic_slice dynamic_update_slice gather pad reduce_max reduce_min reduce_prod
-    reduce_sum rev scatter scatter-add slice stack transpose""".split()  # noqa: SIM905
-)
 _CONVERSIONS = {
     "jaxops.quantize": "quantize",
     "jaxops.fake_quantize": "quantize",
@@ -91,8 +86,7 @@ class FusionStep:
         group.step_count += self.step_count
         group.operands.update(self.arrays)
         group.labels.append(self.label)
-        for node in (self.producer, *self.reshapes, *self.nodes):
-            node.group = group
+        group.claim([self.producer, *self.reshapes, *self.nodes])
 
 
 def steps_at(node: Node) -> list[FusionStep]:
@@ -115,7 +109,7 @@ def _known_steps(graph: Graph) -> dict[Node, list[FusionStep]]:
 
 
 def _host_priority(step: FusionStep) -> tuple[bool, tuple[int, ...]]:
-    return kernel_for(step.anchor) is not None, step.producer.position
+    return has_kernel(step.anchor), step.producer.position
 
 
 def _steps_at(node: Node) -> Iterator[FusionStep]:
@@ -125,7 +119,7 @@ def _steps_at(node: Node) -> Iterator[FusionStep]:
         while producer and not producer.group and views.is_reshape(producer):
             reshapes.insert(0, producer)
             producer = producer.inputs[0].producer
-        if not (producer and data.is_activation and (producer.post_ops or producer.name in _PRODUCERS)):
+        if not (producer and data.is_activation and (producer.post_ops or producer.name in HOSTS_POST_OPS)):
             continue
         nodes = _closure(node, data) or [node]
         if len(nodes) == 1:

@@ -1,25 +1,24 @@
-"""The pieces that a region is made of. Each can compute its result from arrays in any layout."""
+"""The pieces that the pass emits. Each can compute its result from arrays in any layout."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from fusion_rules.fusing.chains import Chain
 from fusion_rules.fusing.frames import CHANNELS_LAST, Frame
-from fusion_rules.fusing.layers import Anchor
-from fusion_rules.fusing.resize_groups import resize_then
+from fusion_rules.fusing.layers import Reading
 from fusion_rules.graph import views
-from fusion_rules.graph.graph import Node, Value
+from fusion_rules.graph.graph import Group, Node, Value
 from fusion_rules.graph.storage import storage_of
-from jaxops.core.post_ops import Argument, Constant, PostOps, Step
-from jaxops.layers.layer import Layer
-from jaxops.layers.primitive import apply_layer
-from jaxops.layers.weights import pack_weights
+from jaxops.elementwise.anchor import Identity
+from jaxops.resizing.anchor import Resize
+from jaxops.runtime.fused import Anchor, Fused
+from jaxops.runtime.op import op_of
 from layouts import Layout
 
 
@@ -36,88 +35,45 @@ class Read(NamedTuple):
         return cls(value, reader) if lengths == reader.lengths else cls(source, reader.with_lengths(lengths))
 
 
-class Chain:
-    """The elementwise nodes that follow an anchor, as post-ops. Nodes between them may change unit axes."""
-
-    def __init__(self, start: Value, frame: Frame, nodes: Sequence[Node]) -> None:
-        self._start = start
-        # A residual that is held in 8 bits is dequantized as it is loaded.
-        self.conversions = list(dict.fromkeys(_conversions_for(nodes, start)))
-        nodes = [*self.conversions, *nodes]
-        self._nodes = [(node, list(node.inputs)) for node in nodes]  # as replacements rewire the nodes
-        self.reads: dict[Value, Read] = {}
-        frames = {start: frame}
-        for node in nodes:
-            frame = next((frames[value] for value in node.inputs if value in frames), frame)
-            frame = frames[node.output] = frame if node.post_ops else frame.after(node) or frame
-            for value in node.inputs:
-                if value not in frames and not value.is_literal:
-                    self.reads[value] = Read.of(value, frame)
-        self.frame = frame
-
-    def post_ops(self) -> PostOps:
-        """Its inputs are the anchor's result and then the `reads`."""
-        inputs, steps = [self._start, *self.reads], list[Step]()
-        arguments: dict[Value, Argument] = {value: number for number, value in enumerate(inputs)}
-
-        def append(step: Step, *operands: Argument) -> Argument:
-            steps.append(step._replace(arguments=operands))
-            return len(inputs) + len(steps) - 1
-
-        result: Argument = 0
-        for node, values in self._nodes:
-            operands = [Constant.of(x.data, x.dtype) if x.is_literal else arguments[x] for x in values]
-            result = (
-                node.post_ops.interpret(operands, lambda each: each, append) if node.post_ops else operands[0]
-            )
-            arguments[node.output] = result
-        return PostOps(tuple(value.dtype for value in inputs), tuple(steps), result)
-
-
-def _conversions_for(nodes: Sequence[Node], start: Value) -> Iterator[Node]:
-    for value in (value for node in nodes for value in node.inputs):
-        source = value.producer
-        if not source or source.name != "jaxops.dequantize" or source.group:
-            continue
-        if len(source.inputs) == 1 and value.only_user and value.shape == start.shape:
-            yield source
-
-
 class Inputs(NamedTuple):
-    """The arrays for a unit's `data`, `operands` and `other_inputs`."""
+    """The arrays for a unit's reads. The data and the load operands are in `data_layout`."""
 
+    data_layout: Any
     data: list[Any]
-    data_layout: Layout
+    load_operands: list[Any]
     operands: list[Any]
-    others: list[Any]
+    weights: list[Any]
 
 
 @dataclass(eq=False)
 class Unit(ABC):
-    """`data` is read whole, and `operands` are broadcast against the result."""
+    """`data` is read whole. `load_operands` are broadcast against it, and `operands` against the result."""
 
     nodes: list[Node]
     frame: Frame
     data: list[Read]
     operands: list[Read] = field(default_factory=list)
+    load_operands: list[Read] = field(default_factory=list)
+    layer: Reading | None = None
 
     def __post_init__(self) -> None:
         self.last = self.nodes[-1]
+        self.anchor = self.last.group.anchor if len(self.nodes) > 1 and self.last.group else self.last
         self.result = self.last.output
 
     @property
     def reads(self) -> list[Read]:
         return [*self.data, *self.operands]
 
-    def data_layout(self, read: Read, held_in: Layout | None, layout: Layout) -> Layout:
-        """The layout that the unit takes `read` in, if it is held in one and the result is in `layout`."""
+    def data_layout(self, held_in: Layout | None, layout: Any) -> Any:
+        """The layout to read the data in, given the one that it is held in and that of the result."""
         return layout
 
-    def other_inputs(self) -> list[Value]:
+    def traced_weights(self) -> list[Value]:
         return []
 
     @abstractmethod
-    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array: ...
+    def compute(self, layout: Any, inputs: Inputs) -> jax.Array: ...
 
 
 class View(Unit):
@@ -127,13 +83,11 @@ class View(Unit):
         return inputs.data[0]
 
 
-class Elementwise(Unit):
+class LoneStep(Unit):
     def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
         assert self.last.post_ops is not None
-        shape = layout.physical_shape(self.frame.shape)
-        return self.last.post_ops.applied_like(
-            next(x for x in inputs.operands if x.shape == shape), inputs.operands
-        )
+        like = next(x for x in inputs.operands if x.shape == layout.physical_shape(self.frame.shape))
+        return self.last.post_ops.applied_like(like, inputs.operands)
 
 
 class Concatenation(Unit):
@@ -143,69 +97,82 @@ class Concatenation(Unit):
         return jax.lax.concatenate(inputs.data, layout.physical_axis(axis))
 
 
-@dataclass(eq=False, kw_only=True)
-class Resize(Unit):
-    chain: Chain
+class Fusion(Unit):
+    """A group as one fused op. It is the only emitter of those, for every kind of anchor."""
 
-    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
-        logical, axes = self.nodes[0].params["resampling"], self.data[0].frame.axes
-        passes = tuple(
-            replace(each, axis=layout.physical_axis(axes[each.axis] or 0)) for each in logical.passes
+    def __init__(self, group: Group, source: Frame | None = None, layer: Reading | None = None) -> None:
+        """Outside a region, the group has no `source` frame, and its arrays keep their shapes."""
+        built = op_of(group.anchor.eqn)
+        self._built = built if isinstance(built, Fused) else None
+        if group.anchor.post_ops:
+            nodes = [group.anchor, *group.post_ops]
+            data = start = next(x for x in group.anchor.inputs if x.shape == group.anchor.output.shape)
+        else:
+            nodes, start, data = group.post_ops, group.anchor.output, group.loaded or group.anchor.inputs[0]
+        source = layer.source if layer else source or Frame.as_it_is(data.shape)
+        self.post_ops, self._loads = Chain(start, nodes, group.operand_loads), Chain(data, group.loads)
+        frame, operands = _follow(
+            self.post_ops, start, layer.result if layer else source.with_lengths(start.shape), nodes
         )
-        return resize_then(
-            self.chain.post_ops(),
-            *inputs.data,
-            *inputs.operands,
-            resampling=replace(logical, passes=passes),
-            backend=self.nodes[0].params["backend"],
+        if self._built:
+            operands = [*(Read.of(each, frame) for each in group.anchor.inputs[1:]), *operands]
+        load_operands = [Read.of(each, source) for each in self._loads.readers]
+        super().__init__(group.nodes, frame, [Read(data, source)], operands, load_operands, layer)
+        self._weights = group.anchor.inputs[1] if layer and layer.layer.weights else None
+        self._has_loads = bool(group.loads)
+
+    def data_layout(self, held_in: Layout | None, layout: Any) -> Any:
+        """Layers read any layout, but pools, depthwise layers and quantizing need channels side by side."""
+        if not self.layer:
+            return layout
+        layer, plain = self.layer.layer, self.data[0].frame.order
+        needs_lanes = layer.is_lanewise or (layer.is_integer and self._has_loads)
+        return held_in or (layout if needs_lanes and plain != CHANNELS_LAST else plain)
+
+    def traced_weights(self) -> list[Value]:
+        return (
+            [self._weights]
+            if self._weights and not storage_of(self.anchor.graph).holds(self._weights)
+            else []
         )
 
-
-@dataclass(eq=False, kw_only=True)
-class LayerUnit(Unit):
-    anchor: Anchor
-    chain: Chain
-    weights: Value | None = None
-    scale: Read | None = None
-    step: float | None = None  # that an int8 layer quantizes its scaled data by
-
-    def data_layout(self, read: Read, held_in: Layout | None, layout: Layout) -> Layout:
-        """Kernels read any layout, but pools, depthwise layers and quantizing need channels side by side."""
-        plain = read.frame.order
-        assert plain is not None
-        if held_in or plain == CHANNELS_LAST or not (self.anchor.layer.is_lanewise or self.step):
-            return held_in or plain
-        return layout
-
-    def other_inputs(self) -> list[Value]:
-        traced = (
-            [self.weights] if self.weights and not storage_of(self.last.graph).holds(self.weights) else []
+    def compute(self, layout: Any, inputs: Inputs) -> jax.Array:
+        anchor, built = self._anchor(inputs.data_layout, layout), self._built
+        post_ops = self.post_ops.post_ops(built.post_ops if built else None)
+        loads = self._loads.post_ops() if self._has_loads else None
+        op = Fused(anchor, post_ops, loads, built.backend if built else "auto")
+        return op(
+            *inputs.data, *self._packed(anchor, inputs.weights), *inputs.load_operands, *inputs.operands
         )
-        return [*traced, *([self.scale.value] if self.scale else [])]
 
-    def compute(self, layout: Layout, inputs: Inputs) -> jax.Array:
-        layer = replace(
-            self.anchor.layer,
-            post_ops=self.chain.post_ops(),
-            source=inputs.data_layout,
-            target=layout,
-            operand_shapes=tuple(read.frame.shape for read in self.operands),
-            is_scaled=self.scale is not None,
-        )
-        packed = []
-        if self.weights and storage_of(self.last.graph).holds(self.weights):
-            packed = list(self._packed_once(layer, self.weights))
-        elif self.weights:
-            packed = pack_weights(layer, inputs.others[0].transpose(self.anchor.weight_axes))
-        if self.scale:
-            batch, channels = self.scale.frame.shape[:2]
-            factors = inputs.others[-1] / self.step if self.step else inputs.others[-1]
-            packed.append(jnp.broadcast_to(factors.reshape(batch, channels), layer.shape[:2]))
-        return apply_layer(layer, *inputs.data, *packed, *inputs.operands)
+    def _anchor(self, source: Any, target: Any) -> Anchor:
+        if self.layer:
+            return replace(self.layer.layer, source=source, target=target)
+        if not self._built:
+            return Identity()
+        if target is None:
+            return self._built.anchor
+        resampling, axes = self.anchor.resampling, self.data[0].frame.axes
+        passes = (replace(each, axis=target.physical_axis(axes[each.axis])) for each in resampling.passes)
+        return Resize(replace(resampling, passes=tuple(passes)))
 
-    def _packed_once(self, layer: Layer, weights: Value) -> list[Any]:
-        """Layers that share weights, as in an unrolled loop, share the packed copy."""
-        axes, window = self.anchor.weight_axes, [(each.size, each.dilation) for each in layer.slides]
-        form = axes, *window, layer.weights_order, layer.groups, layer.winograd
-        storage = storage_of(self.last.graph)
-        return storage.made_once(weights, form, lambda x: pack_weights(layer, x.transpose(axes)))
+    def _packed(self, layer: Any, traced: list[Any]) -> list[Any]:
+        """Layers that share closed-over weights, as in an unrolled loop, share the packed copy."""
+        if not (self.layer and self._weights):
+            return []
+        axes = self.layer.weight_axes
+
+        def pack(weights: Any) -> list[Any]:
+            return layer.weights.pack(layer, weights.transpose(axes))
+
+        form = layer.weights, axes, layer.groups, layer.taps_per_step
+        return pack(*traced) if traced else storage_of(self.anchor.graph).made_once(self._weights, form, pack)
+
+
+def _follow(chain: Chain, start: Value, frame: Frame, nodes: Sequence[Node]) -> tuple[Frame, list[Read]]:
+    """The frame of the chain's result, and its operands, each in the frame of the node that reads it."""
+    frames = {start: frame}
+    for node in nodes:
+        frame = next(frames[value] for value in node.inputs if value in frames)
+        frame = frames[node.output] = frame if node.post_ops else frame.after(node) or frame
+    return frame, [Read.of(value, frames[reader.output]) for value, reader in chain.readers.items()]

@@ -10,6 +10,8 @@ import jaxops
 import layouts
 from fusion_rules.graph.primitives import CUSTOM_DERIVATIVES, JITTED_ANCHORS
 from jaxops.core.post_ops import ELEMENTWISE, ElementwiseOp, NotElementwise, PostOps
+from jaxops.resizing.anchor import Resize
+from jaxops.runtime.fused import Fused
 from layouts.jax_compat import (
     Jaxpr,
     JaxprEqn,
@@ -30,6 +32,8 @@ def name_of(eqn: JaxprEqn) -> str:
     """The primitive's name, or the function's for a library's own op, such as "relu" or "jaxops.add"."""
     if isinstance(op := eqn.params.get("op"), ElementwiseOp):
         return f"jaxops.{op.name}"
+    if isinstance(op, Fused) and isinstance(op.anchor, Resize):
+        return "fused_resize"
     if eqn.primitive.name in CUSTOM_DERIVATIVES or eqn.primitive.name == "jit":
         body = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
         name = origin_of(body)[0]
@@ -64,6 +68,13 @@ def nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         unseen = [each for each in bodies if each not in seen]
         seen.update(unseen)
         pending += unseen
+
+
+def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and those of any bodies that it has."""
+    yield eqn
+    for body in jaxprs_in_params(eqn.params):
+        yield from nested_equations(body)
 
 
 def is_pure(eqn: JaxprEqn) -> bool:

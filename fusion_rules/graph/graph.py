@@ -16,9 +16,9 @@ from layouts import jax_compat
 from layouts.jax_compat import ClosedJaxpr, JaxprEqn, SourceInfo, source_info_util
 
 if TYPE_CHECKING:
-    from fusion_rules.fusing.layers import Anchor
-    from fusion_rules.fusing.target import Target
+    from fusion_rules.graph.placing import Placing
     from fusion_rules.graph.storage import Storage
+    from jaxops.resizing.resampling import Resampling
     from layouts import Layout
 
 Result = TypeVar("Result")
@@ -127,7 +127,10 @@ class Node:
         self.outputs = [Value(var.aval, self) for var in eqn.outvars]
         self.bodies: list[Graph] = []
         self.group: Group | None = None
-        self.layer: Anchor | None = None  # set if the node will run as a layer kernel
+        # What rules have decided, for emission to carry out
+        self.layer: Any = None  # the `Reading` of a node that will run as a layer
+        self.layout: Layout | None = None  # of the region that starts here
+        self.left_to_xla = ""  # why an op of ours must do without its own kernel
         self.position: tuple[int, ...] = ()  # sorts in program order
         self.replaced_by: list[Node] | None = None  # empty once the node is removed
         graph.root.created.append(self)
@@ -153,6 +156,11 @@ class Node:
     def is_call(self) -> bool:
         """Whether the node holds a jaxpr, which was traced for its operands' types."""
         return "jaxpr" in self.params or "call_jaxpr" in self.params
+
+    @property
+    def resampling(self) -> Resampling:
+        """Of a resize, with or without post-ops."""
+        return self.params["op"].anchor.resampling if "op" in self.params else self.params["resampling"]
 
     @cached_property
     def post_ops(self) -> PostOps | None:
@@ -185,10 +193,22 @@ class Group:
     labels: list[str] = field(default_factory=list)
     operands: set[Value] = field(default_factory=set)
     step_count: int = 0
+    loads: list[Node] = field(default_factory=list)  # that lead from `loaded` to the anchor's data
+    loaded: Value | None = None
+    operand_loads: list[Node] = field(default_factory=list)
+    is_kernel: bool = False  # although its anchor is elementwise
 
     @property
     def last(self) -> Node:
         return self.post_ops[-1] if self.post_ops else self.anchor
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.loads, *self.operand_loads, self.anchor, *self.post_ops]
+
+    def claim(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            node.group = self
 
 
 class Graph:
@@ -196,7 +216,7 @@ class Graph:
 
     original: ClosedJaxpr  # that the graph was read from
     # Of the whole program, and set on the root only.
-    target: Target
+    placing: Placing
     layout: Layout | None = None  # that the user asked for
     storage: Storage | None = None
 
@@ -329,6 +349,19 @@ def _detach(node: Node) -> list[Node]:
     for value in node.inputs:
         value.users.pop(node, None)
     return [value.producer for value in node.inputs if value.producer]
+
+
+def nodes_between(inputs: Iterable[Value], result: Value) -> list[Node]:
+    """Those that compute `result` from `inputs`, in an order that they can run in."""
+    known, nodes, pending = set(inputs), [], [result]
+    while pending:
+        node = None if pending[-1] in known else pending[-1].producer
+        missing = [value for value in node.inputs if value not in known] if node else []
+        pending += missing
+        if not missing:
+            known.update([pending.pop(), *(node.outputs if node else ())])
+            nodes += [node] if node else []
+    return nodes
 
 
 def run_nodes(nodes: Sequence[Node], arrays: dict[Value, Any], results: Sequence[Value]) -> list[Any]:

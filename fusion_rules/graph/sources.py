@@ -8,7 +8,7 @@ from typing import Any
 from fusion_rules.graph.equations import LIBRARY_FOLDERS
 from fusion_rules.graph.graph import Node
 from fusion_rules.graph.primitives import ANCHORS
-from layouts.jax_compat import origin_of, source_info_util
+from layouts.jax_compat import lines_of, origin_of, source_info_util
 
 _FRAMEWORK = (*LIBRARY_FOLDERS, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
@@ -22,10 +22,10 @@ def source_of(node: Node) -> str:
 
 def _user_line(traceback: Any) -> str | None:
     in_library = None
-    for code, instruction in zip(*(traceback.raw_frames() if traceback else ()), strict=True):
-        if not _is_framework(code.co_filename):
-            line = f"{code.co_filename}:{traceback.code_addr2line(code, instruction)}"
-            if not code.co_filename.startswith(_INSTALLED):
+    for file, line_number in lines_of(traceback):
+        if not _is_framework(file):
+            line = f"{file}:{line_number()}"
+            if not file.startswith(_INSTALLED):
                 return line
             in_library = in_library or line
     return in_library

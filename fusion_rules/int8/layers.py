@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fusion_rules.fusing.finding import LAYER_DTYPES
-from fusion_rules.fusing.layers import as_anchor
+from fusion_rules.fusing.layers import LAYER_DTYPES, read_layer
 from fusion_rules.graph.graph import Graph, Node, Value
 from fusion_rules.graph.primitives import PRODUCTS
 from fusion_rules.rules.choose_layout import fills_vectors
@@ -72,11 +71,11 @@ class WeightedLayer:
     @cached_property
     def why_float(self) -> str | None:
         """Why the layer cannot run in 8 bits, on any machine."""
-        node, anchor = self.node, as_anchor(self.node)
+        node, reading = self.node, read_layer(self.node)
         if not np.isfinite(self.weights).all():
             return "its weights are not all finite"
-        reasons = (each.check(node, anchor) for each in (has_int8_kernel, sums_fit, fills_vectors))
-        return anchor if isinstance(anchor, str) else next(filter(None, reasons), None)
+        reasons = (each.check(node, reading) for each in (has_int8_kernel, sums_fit, fills_vectors))
+        return reading if isinstance(reading, str) else next(filter(None, reasons), None)
 
     def could_overflow(self, input_range: np.ndarray) -> bool:
         """Whether a sum could come near the end of the result's dtype."""

@@ -53,9 +53,10 @@ class Int8Optimization(Optimization):
             else:
                 yield run
 
-    def layers(self, engine: Engine) -> tuple[LayerPrecision, ...]:
+    def precisions(self, engine: Engine) -> tuple[tuple[LayerPrecision, ...], float | None]:
         assert isinstance(engine, Int8Engine)
-        return tuple(engine.precisions)
+        layers = tuple(engine.precisions)
+        return layers, self.calibration.error_with([each.precision == "int8" for each in layers])
 
     def _folded_layers(self, traced: tracing.Traced) -> dict[int, WeightedLayer]:
         graph, simplifier = traced.read(self.network_flags, self.layout), Simplifier(self.rules)

@@ -8,8 +8,8 @@ from fusion_rules.graph.equations import name_of, nested_equations
 from fusion_rules.graph.graph import Graph
 from fusion_rules.graph.primitives import ANCHORS, CUSTOM_DERIVATIVES
 from fusion_rules.graph.sources import label_of, source_of
-from fusion_rules.int8.optimization import Int8Optimization
 from fusion_rules.optimizing import tracing
+from fusion_rules.optimizing.finishing import emit
 from fusion_rules.optimizing.transform import Optimization, optimization_of
 from fusion_rules.report.outline import Outline, is_counted
 from fusion_rules.report.report import Decision, Report
@@ -36,8 +36,7 @@ def explain(
     optimization = optimization_of(fn) or Optimization(fn, DEFAULT_RULES)
     if rules is not None:
         optimization = dataclasses.replace(optimization, rules=RuleSet(rules))
-    if isinstance(optimization, Int8Optimization):
-        optimization = optimization.for_call(args, kwargs)
+    optimization = optimization.for_call(args, kwargs)
     traced = tracing.trace(optimization.fn, args, kwargs, accepts_shapes=True)
     graph = traced.read(optimization.network_flags, optimization.layout)
     ops_before, records = sum(map(is_counted, graph.all_nodes())), list(_unentered_calls(graph))
@@ -48,16 +47,16 @@ def explain(
     decisions = tuple(
         Decision(rule, guard is None, reason, source_of(node), guard) for rule, node, guard, reason in records
     )
-    ops = tuple(Outline(graph, records, graph.target).ops)
+    outline = Outline(graph, records)
+    emit(graph)
+    ops = outline.ops()
     hints = tuple(
         f"{name} matched nowhere. The ops, each with its number of operands, are {', '.join(signatures)}."
         for name in own_rules.names
         if all(each.rule != name for each in decisions)
     )
     ops_after = sum(op.is_counted for op in ops)
-    layers, error = optimization.layers(engine), None
-    if isinstance(optimization, Int8Optimization):
-        error = optimization.calibration.error_with([each.precision == "int8" for each in layers])
+    layers, error = optimization.precisions(engine)
     return Report(ops_before, ops_after, decisions, ops, layers, hints, error)
 
 

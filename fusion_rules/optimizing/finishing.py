@@ -1,42 +1,31 @@
 """The last steps before a graph is bound: kernels for its groups, new bodies, and work on weights."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from fusion_rules.fusing.emission import emit_regions
-from fusion_rules.fusing.kernels import later_pass
-from fusion_rules.fusing.resize_groups import as_one_equation
+from fusion_rules.fusing.emission import emit_kernels, replace_node
 from fusion_rules.graph import views
 from fusion_rules.graph.bodies import inside, rebind_with_bodies
-from fusion_rules.graph.graph import Graph, Node, Value
-from fusion_rules.graph.primitives import RESIZES
-from fusion_rules.graph.reading import splice, trace_replacement
+from fusion_rules.graph.graph import Graph, Value
 from fusion_rules.graph.storage import storage_of
 
 
-def finish(graph: Graph, is_eager: bool) -> None:
-    if graph.has_layers:
-        emit_regions(graph)
-    nodes = graph.live_nodes()
-    # Settled first, as in a report, since it depends on neighbours that are about to be replaced.
-    groups = [node.group for node in nodes if node.group and node.name in RESIZES]
-    fused = {group.last: group for group in groups if not later_pass(group)}
-    for node in nodes:
+def emit(graph: Graph) -> None:
+    """Carries out what the rules have decided, here and in every body."""
+    emit_kernels(graph)
+    for node in graph.live_nodes():
         for body in node.bodies:
-            inside(node, functools.partial(finish, body, is_eager))
-        if any(body.is_changed for body in node.bodies):
-            _replace(node, functools.partial(rebind_with_bodies, node, is_eager), node.inputs)
-        elif node in fused:
-            _replace(node, *as_one_equation(fused[node]))
+            inside(node, functools.partial(emit, body))
     _precompute(graph)
 
 
-def _replace(node: Node, function: Callable[..., Any], inputs: list[Value]) -> None:
-    like = node.group.anchor if node.group else node
-    splice(node, trace_replacement(node, function, inputs), inputs, [like], whole=True)
+def rebind_bodies(graph: Graph, is_eager: bool) -> None:
+    for node in graph.live_nodes():
+        for body in node.bodies:
+            inside(node, functools.partial(rebind_bodies, body, is_eager))
+        if any(body.is_changed for body in node.bodies):
+            replace_node(node, functools.partial(rebind_with_bodies, node, is_eager), node.inputs)
 
 
 def _precompute(graph: Graph) -> None:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusion_rules.fusing.target import Target
 from fusion_rules.graph.graph import Graph, Value
+from fusion_rules.graph.placing import Placing
 from fusion_rules.graph.reading import read_program
 from layouts import Layout, jax_compat
 from layouts.arrays import as_array, is_foreign_array, pillow_modes
@@ -40,7 +40,7 @@ class Traced:
         graph = Graph(keeps_jits=is_transformed and not jax_compat.is_staging())
         graph.network_flags.update(network_flags)
         read_program(self.program, inputs, graph)
-        graph.layout, graph.target = layout, Target(graph, self.arrays)
+        graph.layout, graph.placing = layout, Placing(graph, self.arrays)
         return graph
 
     def without(self, indices: Sequence[int]) -> "Traced":

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, overload
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 
 import jaxops
 from fusion_rules.optimizing import tracing
 from fusion_rules.optimizing.eager import run_eagerly
-from fusion_rules.optimizing.finishing import finish
+from fusion_rules.optimizing.finishing import emit, rebind_bodies
 from fusion_rules.optimizing.tracing import Traced
 from fusion_rules.report.report import LayerPrecision
 from fusion_rules.rewriting.engine import Engine, Record
@@ -24,9 +23,9 @@ from fusion_rules.rules import DEFAULT_RULES, NETWORK_FLAGS
 from fusion_rules.rules.choose_layout import requested_layout
 from fusion_rules.rules.upstream import FSV32_NETWORK
 from jaxops.core import arguments
-from jaxops.core.backends import current_backend
-from jaxops.core.derivatives import sparse_jvp
+from jaxops.core.derivatives import with_derivatives_of
 from layouts import Layout, jax_compat
+from layouts.backends import current_backend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,16 +59,20 @@ class Optimization:
         reason = "the function has side effects, so its derivatives cannot come from a second copy of it"
         return Engine(self.rules, reason if has_effects else None, records)
 
-    def layers(self, engine: Engine) -> tuple[LayerPrecision, ...]:
-        """What a report says about the precision of each layer, once `engine` has run."""
-        return ()
+    def for_call(self, args: Any, kwargs: Any) -> "Optimization":
+        return self
+
+    def precisions(self, engine: Engine) -> tuple[tuple[LayerPrecision, ...], float | None]:
+        """What `to_int8` made of each layer, and the error."""
+        return (), None
 
     @contextlib.contextmanager
     def rewritten(self, traced: Traced, engine: Engine) -> Iterator[Callable[..., Sequence[Any]]]:
         """The program as a function of `traced.arrays`, for use within the `with` block."""
         graph = traced.read(self.network_flags, self.layout)
         engine.run(graph)
-        finish(graph, is_eager=not jax_compat.is_staging())
+        emit(graph)
+        rebind_bodies(graph, is_eager=not jax_compat.is_staging())
         original = functools.partial(jax_compat.eval_jaxpr, traced.program.jaxpr, ())
         yield graph.evaluate if graph.is_changed else original
         graph.discard()
@@ -104,22 +107,12 @@ class Optimization:
         # JAX may call the rule after the enclosing trace has ended, so it must not hold that trace's values.
         known = traced.without(chosen)
 
-        @jax.custom_jvp
-        def optimized(*arrays: Any) -> list[Any]:
-            return list(run(*_with(known.arrays, chosen, arrays)))
-
-        @functools.partial(optimized.defjvp, symbolic_zeros=True)
-        def derivative(primals: Any, tangents: Any) -> Any:
-            arrays = _with(known.arrays, chosen, primals)
-            moving = {i: t for i, t in zip(chosen, tangents, strict=True) if not isinstance(t, SymbolicZero)}
-
-            def function(*moved: Any) -> list[Any]:
-                return list(exact(*_with(arrays, moving, moved)))
-
+        def exact(*arrays: Any) -> Sequence[Any]:
             engine = Engine(self.rules, "derivatives are being taken")
-            with jaxops.backend(backend), self.rewritten(known, engine) as exact:
-                return sparse_jvp(function, [arrays[index] for index in moving], list(moving.values()))
+            with jaxops.backend(backend), self.rewritten(known, engine) as run_exactly:
+                return run_exactly(*_with(known.arrays, chosen, arrays))
 
+        optimized = with_derivatives_of(exact, lambda *arrays: run(*_with(known.arrays, chosen, arrays)))
         return lambda *arrays: optimized(*(arrays[index] for index in chosen))
 
 

@@ -15,7 +15,7 @@ _ROW, _HEIGHT, _CHARACTER, _GAP, _MARGIN = 48, 22, 7.3, 6, 70
 
 
 @dataclass(frozen=True)
-class Op:
+class ReportedOp:
     """An input, an op or a fused group of the program after the pass.
 
     Attributes:
@@ -37,7 +37,7 @@ class Op:
     is_counted: bool
 
 
-def draw(ops: Sequence[Op]) -> str:
+def draw(ops: Sequence[ReportedOp]) -> str:
     shown = ops[:_MAX_ROWS]
     rows = [_row(op, index * _ROW + _GAP) for index, op in enumerate(shown)]
     parts = [_edge(source, index) for index, op in enumerate(shown) for source in op.inputs]
@@ -63,7 +63,7 @@ def _edge(source: int, target: int) -> str:
     return f'<path d="{path}" fill="none" stroke="#57606a"/>'
 
 
-def _row(op: Op, top: int) -> tuple[str, float]:
+def _row(op: ReportedOp, top: int) -> tuple[str, float]:
     """The markup, and how far to the right it reaches."""
     labels = [
         label if len(label) <= _MAX_CHARACTERS else label[: _MAX_CHARACTERS - 1] + "…" for label in op.labels

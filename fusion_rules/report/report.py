@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion_rules.report.picture import PLAIN, Op, draw
+from fusion_rules.report.picture import PLAIN, ReportedOp, draw
 from fusion_rules.report.text_tables import REFUSED, Row, as_html, as_text, counted
 
 
@@ -78,7 +78,7 @@ class Report:
     ops_before: int
     ops_after: int
     decisions: tuple[Decision, ...]
-    ops: tuple[Op, ...]
+    ops: tuple[ReportedOp, ...]
     layers: tuple[LayerPrecision, ...] = ()
     hints: tuple[str, ...] = ()
     error: float | None = None

@@ -14,7 +14,7 @@ from fusion_rules.graph.views import Operand
 from fusion_rules.rewriting.patterns import Match
 from fusion_rules.rewriting.replacing import trace_over
 from fusion_rules.rewriting.rules import Guard, Rule, arguments_of
-from layouts.jax_compat import placement
+from layouts.jax_compat import placement, type_key
 
 # A rule that matches its own replacement would otherwise never stop.
 _REWRITES_PER_NODE = 64
@@ -157,7 +157,7 @@ def _replace(rule: Rule, match: Match) -> Refusal | None:
         )
         return Refusal("traces", f"the replacement raised {type(error).__name__}: {error}")
     before, after = [value.aval for value in old.outputs], list(program.out_avals)
-    if list(map(_type_of, before)) != list(map(_type_of, after)):
+    if list(map(type_key, before)) != list(map(type_key, after)):
         return Refusal("same-type", f"the replacement gives {after}, where the program has {before}")
     splice(old, program, inputs, match.nodes)
     return None
@@ -167,7 +167,3 @@ def _in_place(capture: Any) -> Any:
     if type(capture) is list:
         return list(map(_in_place, capture))
     return capture.array() if isinstance(capture, Operand) else capture
-
-
-def _type_of(aval: Any) -> tuple[Any, ...]:
-    return aval.shape, aval.dtype, tuple(aval.sharding.spec), aval.manual_axis_type, aval.memory_space

@@ -23,7 +23,9 @@ class Stage(enum.IntEnum):
       KERNELS: picks the convolutions, matmuls and pools that get kernels.
       FOLD: folds scales into the weights of the others.
       FUSE: groups elementwise ops with their producers. A grouped op can no longer be replaced.
-      LAYOUT: reports the regions and their layouts.
+      LOADS: gives kernels the ops that they can apply as they load an input.
+      LAYOUT: gives each region its layout.
+      PASSES: decides which of the remaining elementwise ops and reorders repay a pass over memory.
     """
 
     SIMPLIFY = 10
@@ -31,7 +33,9 @@ class Stage(enum.IntEnum):
     KERNELS = 25
     FOLD = 27
     FUSE = 30
+    LOADS = 35
     LAYOUT = 40
+    PASSES = 45
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 from fusion_rules.rewriting.rules import RuleSet
 from fusion_rules.rules import (
+    choose_kernel,
     choose_layout,
     folding,
     fusion,
     image_resize,
+    loads,
     padding,
     reorders,
     resize_input,
     upstream,
+    winograd,
 )
 from fusion_rules.rules.quantized import integer_layers, keep_nan, move_dequantize, requantization
 
@@ -26,7 +29,10 @@ DEFAULT_RULES = RuleSet(
         requantization,
         resize_input,
         fusion,
+        loads,
         choose_layout,
+        winograd,
+        choose_kernel,
     )
     for rule in family.RULES
 )

@@ -1,35 +1,26 @@
 """`choose-layout` gives convolutions, matmuls and pools our CPU kernels, and their regions a blocked layout.
 
-One rule marks each layer before post-ops fuse into it, and one reports on the regions afterwards.
+One rule marks each layer before post-ops fuse into it, and one lays out the regions afterwards.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
 
 import jax
-import numpy as np
 
-from fusion_rules.analysis.exactness import as_filters, sums_can_be_exact
-from fusion_rules.fusing.finding import LAYER_DTYPES
-from fusion_rules.fusing.layers import ANCHOR_NAMES, INTEGER_NAMES, Anchor, as_anchor
-from fusion_rules.fusing.planning import Regions
-from fusion_rules.fusing.units import LayerUnit, View
+from fusion_rules.fusing.layers import LAYER_DTYPES, Reading, read_layer
+from fusion_rules.fusing.planning import Regions, regions_of
+from fusion_rules.fusing.units import Unit, View
 from fusion_rules.graph.graph import Graph, Node, once_per_sweep
+from fusion_rules.graph.primitives import INTEGER_LAYERS, POOLS, PRODUCTS
 from fusion_rules.graph.sources import label_of, mention
 from fusion_rules.graph.storage import storage_of
-from fusion_rules.rewriting.patterns import Match, Pattern, pattern
-from fusion_rules.rewriting.rules import Guard, Rule, Stage, guard
-from fusion_rules.rules.folding import precision_allows
-from jaxops.codegen.targets import host_target
-from jaxops.core.backends import current_backend
-from jaxops.layers.kernels.contrast import SAFE_RANGE
-from jaxops.layers.kernels.plan import best_winograd
-from jaxops.layers.layer import Slide
+from fusion_rules.rewriting.patterns import Match, pattern
+from fusion_rules.rewriting.rules import Stage, annotation, guard
 from jaxops.runtime import platforms
 from jaxops.runtime.sharding import UNKNOWN_SPLIT
 from layouts import Layout
+from layouts.backends import current_backend
 from layouts.jax_compat import ShapedArray
 
 _MIN_MULTIPLY_ADDS = 2**14
@@ -38,7 +29,6 @@ _WIDE_INPUT, _MAX_HALO_ELEMENTS = 64, 2**17
 _MAX_WINDOW_PIXELS = 4096  # beyond what the image itself justifies; kernels copy a window's whole span
 _MIN_MATMUL_COLUMNS = 12
 _DEEP_MATMUL, _TALL_MATMUL = 768, 256
-_CHANCE_ZEROS = 1 / 32  # of a filter, from rounding trained weights
 _REGION_LAYOUTS = ("byxf", "b_fs_yx_fsv4", "b_fs_yx_fsv8", "b_fs_yx_fsv16", "b_fs_yx_fsv32", "fs_b_yx_fsv32")
 
 
@@ -53,36 +43,46 @@ def requested_layout(name: str) -> Layout:
     )
 
 
-@pattern(*ANCHOR_NAMES)
-def _anchors(node: Node) -> Iterator[Match]:
+@pattern(*PRODUCTS, *INTEGER_LAYERS, *POOLS, "integer_pool")
+def _layers(node: Node) -> Iterator[Match]:
     if node.name != "integer_pool" or has_integer_layers(node.graph):
-        yield Match([node], {"node": node, "anchor": as_anchor(node)})
+        yield Match([node], {"node": node, "reading": read_layer(node)})
 
 
 @once_per_sweep
 def has_integer_layers(graph: Graph) -> bool:
-    return any(node.name in INTEGER_NAMES for node in graph.nodes)
+    return any(node.name in INTEGER_LAYERS for node in graph.nodes)
+
+
+def _why_unsplit(node: Node) -> str | None:
+    """Why kernels cannot share this layer between the program's devices, if they cannot."""
+    spread = node.graph.root.placing.spread_of(node.eqn)
+    if not spread or isinstance(reading := read_layer(node), str):
+        return None
+    spec = reading.layer.split(node.output.aval.sharding.spec, reading.result.axes, spread)
+    return spec if isinstance(spec, str) else None
 
 
 @guard
 def has_cpu_kernels(node: Node) -> str | None:
+    """The program runs on CPUs that have kernels, with nothing but the batch sharded."""
     if current_backend() == "xla":
         return 'the backend is set to "xla"'
-    target = node.graph.root.target
-    if target.platform != "cpu":
-        return f"XLA's own {label_of(node)} is the fast one on the {target.platform} platform"
+    if (platform := node.graph.root.placing.platform) != "cpu":
+        return f"XLA's own {label_of(node)} is the fast one on the {platform} platform"
     # Under jit, the shardings of the arguments show only when JAX lowers. So the layer decides then.
-    if (reason := target.why_split(node)) not in (None, UNKNOWN_SPLIT):
+    if (reason := _why_unsplit(node)) not in (None, UNKNOWN_SPLIT):
         return reason
     return platforms.why_unavailable("cpu")
 
 
 @guard
-def is_a_layer(node: Node, anchor: Anchor | str) -> str | None:
-    if reason := why_no_layer(node, anchor):
+def is_a_layer(node: Node, reading: Reading | str) -> str | None:
+    """[Kernels cover](networks.md#what-gets-a-kernel) its geometry and dtype."""
+    if reason := why_no_layer(node, reading):
         return reason
     dtypes = {value.dtype for value in node.inputs}
-    if node.name in INTEGER_NAMES or (node.name == "integer_pool" and node.output.dtype.itemsize == 1):
+    if node.name in INTEGER_LAYERS or (node.name == "integer_pool" and node.output.dtype.itemsize == 1):
         return None
     if len(dtypes) > 1 or not (dtypes | {node.output.dtype}).issubset(LAYER_DTYPES):
         listed = " and ".join(sorted(map(str, dtypes | {node.output.dtype})))
@@ -90,10 +90,10 @@ def is_a_layer(node: Node, anchor: Anchor | str) -> str | None:
     return None
 
 
-def why_no_layer(node: Node, anchor: Anchor | str) -> str | None:
+def why_no_layer(node: Node, reading: Reading | str) -> str | None:
     """The reasons that hold for every dtype."""
-    if isinstance(anchor, str):
-        return f"{mention(node)} stays with XLA, as {anchor}"
+    if isinstance(reading, str):
+        return f"{mention(node)} stays with XLA, as {reading}"
     precision = node.params.get("precision")
     if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return f"{mention(node)} asks for the algorithm {precision}"
@@ -103,11 +103,13 @@ def why_no_layer(node: Node, anchor: Anchor | str) -> str | None:
         return f"{mention(node)} is in a program that shards an array by another axis than its first"
     if not all(value.size for value in (*node.inputs, node.output)):
         return f"{mention(node)} has an empty array"
-    if math.prod(each.reach(1) for each in anchor.layer.slides) > _MAX_WINDOW_PIXELS + 4 * math.prod(
-        anchor.layer.shape[2:]
-    ):
+    if _window_pixels(reading) > _MAX_WINDOW_PIXELS + 4 * math.prod(reading.layer.shape[2:]):
         return f"the window of {mention(node)} lies mostly in the padding"
     return None
+
+
+def _window_pixels(reading: Reading) -> int:
+    return math.prod(each.reach(1) for each in reading.layer.slides)
 
 
 @once_per_sweep
@@ -119,17 +121,18 @@ def _shards_only_batches(graph: Graph) -> bool:
 
 
 @guard
-def repays_a_kernel(node: Node, anchor: Anchor) -> str | None:
-    if anchor.layer.multiply_adds >= _MIN_MULTIPLY_ADDS or node.graph.has_layers or node.graph.root.layout:
+def repays_a_kernel(node: Node, reading: Reading) -> str | None:
+    """It has 16,384 multiply-adds or more, or follows a layer that has a kernel."""
+    if reading.layer.multiply_adds >= _MIN_MULTIPLY_ADDS or node.graph.has_layers or node.graph.root.layout:
         return None
     return f"{mention(node)} is too small to repay generating a kernel"
 
 
 @guard
-def fills_vectors(node: Node, anchor: Anchor) -> str | None:
-    """Kernels fill vectors with output channels. XLA can fill them with input channels instead."""
-    layer = anchor.layer
-    is_like_matmul = layer.shape[1] > _MANY_CHANNELS or layer.slides == (Slide(), Slide())
+def fills_vectors(node: Node, reading: Reading) -> str | None:
+    """It has enough output channels to fill vectors, which XLA could fill with input channels instead."""
+    layer = reading.layer
+    is_like_matmul = layer.shape[1] > _MANY_CHANNELS or layer.is_pointwise
     is_narrowing = layer.groups == 1 and layer.features < _FEW_FEATURES and is_like_matmul
     if is_narrowing or layer.features == layer.shape[1] == 1:
         return f"{mention(node)} has too few output channels to fill a vector"
@@ -137,15 +140,19 @@ def fills_vectors(node: Node, anchor: Anchor) -> str | None:
 
 
 @guard
-def beats_xla(node: Node, anchor: Anchor) -> str | None:
-    layer = anchor.layer
-    if node.graph.root.layout or node.name in INTEGER_NAMES:
+def beats_xla(node: Node, reading: Reading) -> str | None:
+    """It is [of a size and shape](networks.md#what-gets-a-kernel) at which the kernel is faster."""
+    layer = reading.layer
+    if node.graph.root.layout or node.name in INTEGER_LAYERS:
         return None
-    if reason := repays_a_kernel.check(node, anchor) or fills_vectors.check(node, anchor):
+    if reason := repays_a_kernel.check(node, reading) or fills_vectors.check(node, reading):
         return reason
-    halo = math.prod(each.reach(1) for each in layer.slides) * layer.shape[1]
     is_dilated = layer.groups == 1 and any(each.dilation > 1 for each in layer.slides)
-    if is_dilated and layer.shape[1] >= _WIDE_INPUT and halo > _MAX_HALO_ELEMENTS:
+    if (
+        is_dilated
+        and layer.shape[1] >= _WIDE_INPUT
+        and _window_pixels(reading) * layer.shape[1] > _MAX_HALO_ELEMENTS
+    ):
         return f"the window of {mention(node)} is spread too wide to stay in cache"
     if node.name == "dot_general":
         if not storage_of(node.graph).holds(node.inputs[1]):
@@ -157,113 +164,47 @@ def beats_xla(node: Node, anchor: Anchor) -> str | None:
     return None
 
 
-def _mark(node: Node, anchor: Anchor) -> None:
-    node.layer, node.graph.has_layers = anchor, True
-
-
-def _describe_mark(node: Node) -> str:
-    if reason := node.graph.root.target.why_split(node):
+def _describe_layer(node: Node) -> str:
+    if reason := _why_unsplit(node):
         return f"{label_of(node)} becomes a layer, which runs as plain JAX since {reason}"
     return f"{label_of(node)} runs as a generated kernel"
 
 
-@pattern("conv_general_dilated")
-def _winograd_candidates(node: Node) -> Iterator[Match]:
-    if node.layer and (target := host_target()) and (tile := best_winograd(node.layer.layer, target)):
-        weights, filters = node.inputs[1], None
-        if storage_of(node.graph).holds(weights):
-            axis = node.params["dimension_numbers"].rhs_spec[0]
-            filters = as_filters(np.asarray(weights.constant), axis)
-        yield Match([node], {"node": node, "anchor": node, "tile": tile, "filters": filters})
-
-
-@guard
-def known_finite_weights(node: Node, filters: np.ndarray | None) -> str | None:
-    if filters is None:
-        return f"the weights of {mention(node)} are not closed over, so every call would transform them"
-    if not 1 / SAFE_RANGE < abs(filters).max(initial=0) < SAFE_RANGE:
-        return (
-            f"the weights of {mention(node)} are not finite, or their transforms could leave float32's range"
-        )
-    return None
-
-
-@guard
-def inexact_anyway(node: Node, filters: np.ndarray) -> str | None:
-    """Programs rely on such filters, as in counting a mask, to give exact zeros and no negative sums."""
-    if np.any((filters.min(axis=1) >= 0) | (filters.max(axis=1) <= 0)) or sums_can_be_exact(filters):
-        return f"{mention(node)} has filters of one sign or of few digits, whose exactness would be lost"
-    if np.mean(filters == 0, axis=1).max() > _CHANCE_ZEROS:
-        return f"{mention(node)} has masked filters, and the inputs that they skip would reach its results"
-    return None
-
-
-def _use_winograd(node: Node, tile: int) -> None:
-    assert node.layer is not None
-    node.layer = node.layer._replace(layer=replace(node.layer.layer, winograd=tile))
+@annotation(
+    "choose-layout",
+    _layers,
+    requires=[has_cpu_kernels, is_a_layer, beats_xla],
+    describe=_describe_layer,
+    stage=Stage.KERNELS,
+    follows="OpenVINO's blocked layouts",
+)
+def mark_layer(node: Node, reading: Reading) -> None:
+    """A convolution, matmul or pool gets a kernel."""
+    node.layer, node.graph.has_layers = reading, True
 
 
 @pattern()
-def _region_news(node: Node) -> Iterator[Match]:
-    graph = node.graph
-    if graph.has_layers and (sentences := _sentences(graph).get(node)):
-        yield Match([node], {"sentence": "; ".join(sentences)})
+def _regions(node: Node) -> Iterator[Match]:
+    regions = regions_of(node.graph)
+    if region := regions.starting_at.get(node):
+        yield Match([node], {"regions": regions, "region": region, "layout": regions.best_layout(region)})
 
 
-@once_per_sweep
-def _sentences(graph: Graph) -> dict[Node, list[str]]:
-    regions = Regions(graph)
-    # A reduction over a whole image becomes a layer only by joining a region.
-    graph.remembered[Regions] = {
-        unit.nodes[0]: unit.anchor
-        for unit in regions.units
-        if isinstance(unit, LayerUnit) and not unit.weights
-    }
-    sentences: dict[Node, list[str]] = {}
-    for region in regions.regions:
-        count, layout = sum(not isinstance(unit, View) for unit in region), regions.layout_of(region[0])
-        span = (
-            f"the {count} ops from here to {mention(region[-1].last)} keep" if count > 1 else "this op keeps"
-        )
-        sentences[region[0].last] = [f"{span} {'their results' if count > 1 else 'its result'} in {layout}"]
-    for unit in regions.units:
-        for reorder in regions.reorders([unit], regions.layout_of(unit)):
-            news = f"reorder of {reorder.value} from {reorder.source} to {reorder.target}"
-            sentences.setdefault(unit.last, []).append(news)
-        if isinstance(unit, LayerUnit) and unit.scale:
-            sentences.setdefault(unit.last, []).append(
-                f"{mention(unit.nodes[0])} is applied as the layer loads"
-            )
-    return sentences
+def _describe_region(regions: Regions, region: list[Unit], layout: Layout) -> str:
+    span = "this op keeps its result"
+    if (count := sum(not isinstance(unit, View) for unit in region)) > 1:
+        span = f"the {count} ops from here to {mention(region[-1].last)} keep their results"
+    reorders = (
+        f"reorder of {each.value} from {each.source} to {each.target}"
+        for each in regions.reorders(region, layout)
+    )
+    return "; ".join([f"{span} in {layout}", *reorders])
 
 
-def _annotation(
-    name: str,
-    where: Pattern,
-    guards: Sequence[Guard],
-    action: Callable[..., Any],
-    describe: Callable[..., str],
-    stage: Stage,
-) -> Rule:
-    return Rule(name, where, tuple(guards), action, describe, stage, annotates=True)
+@annotation("choose-layout", _regions, describe=_describe_region, stage=Stage.LAYOUT)
+def lay_out(region: list[Unit], layout: Layout) -> None:
+    """Layers and the ops that connect them keep their results in the layout that moves the least memory."""
+    region[0].last.layout = layout
 
 
-RULES = (
-    _annotation(
-        "choose-layout",
-        _anchors,
-        [has_cpu_kernels, is_a_layer, beats_xla],
-        _mark,
-        _describe_mark,
-        Stage.KERNELS,
-    ),
-    _annotation(
-        "use-winograd",
-        _winograd_candidates,
-        [precision_allows, known_finite_weights, inexact_anyway],
-        _use_winograd,
-        lambda tile: f"{tile}x{tile} outputs share {(tile + 2) ** 2} products instead of {9 * tile**2}",
-        Stage.FUSE,
-    ),
-    _annotation("choose-layout", _region_news, [], lambda: None, lambda sentence: sentence, Stage.LAYOUT),
-)
+RULES = (mark_layer, lay_out)

@@ -145,7 +145,7 @@ def within_limits(x: Value, call: Call) -> str | None:
 @guard
 def faster_on_gpu(node: Node, call: Call) -> str | None:
     """On a GPU, nearest stays if XLA would fuse it with a neighbour that a kernel cannot take."""
-    if call.method != "nearest" or node.graph.root.target.platform == "cpu":
+    if call.method != "nearest" or node.graph.root.placing.platform == "cpu":
         return None
     x, source = node.inputs[0], node.inputs[0].producer
     shrinks = any(

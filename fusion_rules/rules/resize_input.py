@@ -44,7 +44,7 @@ def value_preserving(x: Value, cast: Node) -> str | None:
 @guard
 def rounds_once(resize: Node) -> str | None:
     """The resize does not round between its passes."""
-    resampling = resize.params["resampling"]
+    resampling = resize.resampling
     if resampling.is_ordered or (resampling.accumulator and is_integer(resampling.accumulator)):
         return "this resize rounds between its passes"
     return None
@@ -160,7 +160,7 @@ def one_zero_point(zero_point: np.ndarray | None) -> str | None:
 @guard
 def modest_scale(scales: list[np.ndarray], resize: Node) -> str | None:
     """Each scale is positive, and within a factor of 2**32 of 1."""
-    totals = (each.astype(float) * resize.params["resampling"].gain for each in scales)
+    totals = (each.astype(float) * resize.resampling.gain for each in scales)
     if all(np.all((each > 1 / _MAX_SCALE) & (each < _MAX_SCALE)) for each in totals):
         return None
     return "a scale is not positive or is extreme, so zeros would change sign or sums could leave their range"
@@ -204,7 +204,7 @@ def _sums(x: jax.Array, resize: Node, zero_point: np.ndarray | None, gain: float
     """Unscaled values could overflow a 16-bit float, or lose digits in it that a shift then exposes."""
     is_double = np.float64 in (resize.inputs[0].dtype, resize.output.dtype)
     dtype = np.dtype(np.float64 if is_double else np.float32)
-    resampling, shift = resize.params["resampling"], 0 if zero_point is None else float(zero_point.flat[0])
+    resampling, shift = resize.resampling, 0 if zero_point is None else float(zero_point.flat[0])
     resampling = replace(resampling, dtype=dtype, zero_point=shift, gain=resampling.gain * gain)
     return resize.rebind(x, resampling=resampling)
 
@@ -263,7 +263,7 @@ def _hoisted_axes(resize: Node, reshape: Node) -> dict[str, Any] | None:
     is_followed = any(user.post_ops or is_reshape(user) for user in reshape.output.users)
     if not (axes and is_reshape(reshape) and resize.output.only_user and is_followed):
         return None
-    return {"axes": axes} if all(each.axis in axes for each in resize.params["resampling"].passes) else None
+    return {"axes": axes} if all(each.axis in axes for each in resize.resampling.passes) else None
 
 
 @rule(
@@ -275,7 +275,7 @@ def _hoisted_axes(resize: Node, reshape: Node) -> dict[str, Any] | None:
 )
 def hoist_reshape(x: jax.Array, resize: Node, reshape: Node, axes: dict[int, int]) -> jax.Array:
     """A reshape after a resize that only drops or adds unit axes moves before it."""
-    resampling, lengths = resize.params["resampling"], {axes[axis]: x.shape[axis] for axis in axes}
+    resampling, lengths = resize.resampling, {axes[axis]: x.shape[axis] for axis in axes}
     passes = tuple(replace(each, axis=axes[each.axis]) for each in resampling.passes)
     shape = shape_with(lengths, reshape.output.ndim)
     return resize.rebind(x.reshape(shape), resampling=replace(resampling, passes=passes))

@@ -17,7 +17,6 @@ from jaxops.codegen.values import (
     select,
     vector_of,
 )
-from jaxops.resizing.resampling import Rounding
 
 
 def convert(x: Value, dtype: np.dtype) -> Value:
@@ -50,19 +49,10 @@ def saturating_cast(x: Value, dtype: np.dtype, *, bounded: bool = False) -> Valu
     if x.dtype.kind == "f":
         x = intrinsic("rint", x).cast("fptosi", I32)
     # Processors have one instruction that clamps and narrows integers.
-    return _clamp(x, dtype).resized(dtype)
+    return clamp_to(x, dtype).resized(dtype)
 
 
-def round_sums(sums: Value, rounding: Rounding) -> Value:
-    """As `definition.round_sums`."""
-    if sums.dtype.kind == "f":
-        sums = intrinsic("round", sums * 2.0**-rounding.shift)
-    elif rounding.shift:
-        sums = (sums + (1 << rounding.shift - 1)) >> rounding.shift
-    return sums if rounding.saturate_to is None else _clamp(sums, rounding.saturate_to)
-
-
-def _clamp(x: Value, dtype: np.dtype) -> Value:
+def clamp_to(x: Value, dtype: np.dtype) -> Value:
     """Limits `x` to the range of an integer `dtype`. NaN becomes zero."""
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if x.dtype.kind == "f":
@@ -74,10 +64,12 @@ def _clamp(x: Value, dtype: np.dtype) -> Value:
 
 def _truncate(x: Value, dtype: np.dtype) -> Value:
     if dtype.itemsize < 4:
-        return _clamp(x, dtype).cast("fptosi", I32).resized(dtype)
+        return clamp_to(x, dtype).cast("fptosi", I32).resized(dtype)
     # The largest integer may round up as a float, and then it would not convert back.
     high = np.iinfo(dtype).max
-    return select(x >= high, high, _clamp(x, dtype).cast("fptosi" if dtype.kind == "i" else "fptoui", dtype))
+    return select(
+        x >= high, high, clamp_to(x, dtype).cast("fptosi" if dtype.kind == "i" else "fptoui", dtype)
+    )
 
 
 def _widen(x: Value) -> Value:

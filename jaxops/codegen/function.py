@@ -150,6 +150,15 @@ class Function:
             counter.value = following = index + step
             go_on(following < stop)
 
+    def nested(self, ranges: Sequence[Sequence[Index]]) -> Iterator[list[Value]]:
+        """Loops within each other. Each entry of `ranges` has the arguments of `range`."""
+        if not ranges:
+            yield []
+            return
+        for index in self.range(*ranges[0]):
+            for inner in self.nested(ranges[1:]):
+                yield [index, *inner]
+
     def blocks(self, start: Index, count: Index, size: int) -> Iterator[Index]:
         """The starts of whole blocks that cover `count >= size` items. The last may overlap its neighbour."""
         if isinstance(count, int) and count <= 2 * size:

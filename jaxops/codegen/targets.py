@@ -31,7 +31,6 @@ class Target:
     vector_bytes: int
     permutes: tuple[Permute, ...]  # widest unit first
     native_bfloat16: bool = False
-    dots_bytes: bool = False  # whether one instruction adds four products of bytes to each 32-bit lane
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -39,7 +38,7 @@ class Target:
     def with_byte_dots(self) -> "Target":
         """For a processor that has VNNI, or Arm's dot product."""
         features = f"{self.machine.features},{_BYTE_DOTS[self.vector_bytes]}"
-        return replace(self, machine=self.machine._replace(features=features), dots_bytes=True)
+        return replace(self, machine=self.machine._replace(features=features))
 
     @property
     def registers(self) -> int:
@@ -128,3 +127,10 @@ def host_target() -> Target | None:
     if name := os.getenv("JAXOPS_CPU_TARGET"):
         return targets[choice("JAXOPS_CPU_TARGET", name, targets)]
     return next(iter(targets.values()), None)
+
+
+def usable_target() -> Target:
+    """The same, once it is known that there is one."""
+    target = host_target()
+    assert target is not None
+    return target

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.core.backends import current_backend
 from jaxops.core.casting import is_float
-from jaxops.resizing.fused_resize import fused_resize
-from jaxops.resizing.primitive import apply_resampling, resized_type
+from jaxops.resizing.anchor import resize_then
+from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.taps import Sampling, TapTable
 
@@ -83,8 +82,7 @@ def _reduced_bytes(image: jax.Array, reduction: Reduction, cell_size: int) -> ja
 
     summing = Resampling(_passes(image, reduction, pillow_sums), np.dtype(np.int32), np.dtype(np.int32))
     operands = lengths_along(rows, down), lengths_along(columns, across)
-    original = jax.make_jaxpr(means)(resized_type(jax.typeof(image), resampling=summing), *operands)
-    return fused_resize(image, *operands, resampling=summing, backend=current_backend(), original=original)
+    return resize_then(means, image, *operands, resampling=summing)
 
 
 def _passes(

@@ -3,12 +3,11 @@
 import os
 from contextlib import AbstractContextManager
 
-import jax
-
 from jaxops.core.arguments import choice
+from layouts.backends import setting
 
 _BACKENDS = ("auto", "xla")
-_setting = jax.make_user_context(choice("JAXOPS_BACKEND", os.getenv("JAXOPS_BACKEND") or "auto", _BACKENDS))
+choice("JAXOPS_BACKEND", os.getenv("JAXOPS_BACKEND") or "auto", _BACKENDS)
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -19,8 +18,4 @@ def backend(name: str) -> AbstractContextManager[None]:
     Args:
       name: "auto" uses a generated kernel wherever one applies, and "xla" only the plain JAX definitions.
     """
-    return _setting(choice("backend", name, _BACKENDS))
-
-
-def current_backend() -> str:
-    return _setting.value
+    return setting(choice("backend", name, _BACKENDS))

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from layouts import jax_compat
 from layouts.jax_compat import Zero
 
-Definition = Callable[..., jax.Array]
+Definition = Callable[..., Any]
 
 
 def jvp_of(definition: Definition, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
@@ -53,6 +53,33 @@ def transpose_of(definition: Definition, cotangent: Any, args: Sequence[Any]) ->
 def as_function_of(indices: Sequence[int], args: Sequence[Any], definition: Definition) -> Definition:
     def function(*chosen: jax.Array) -> jax.Array:
         replaced = dict(zip(indices, chosen, strict=True))
-        return definition(*(jax.numpy.asarray(replaced.get(index, arg)) for index, arg in enumerate(args)))
+        arrays = (replaced.get(index, arg) for index, arg in enumerate(args))
+        return definition(*(x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in arrays))
 
     return function
+
+
+def with_derivatives_of(exact: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """`fast`, except that under `jvp` and `grad` it is `exact`. Both give a sequence of arrays."""
+
+    @jax.custom_jvp
+    def optimized(*arrays: Any) -> list[Any]:
+        return list(fast(*arrays))
+
+    @functools.partial(optimized.defjvp, symbolic_zeros=True)
+    def derivative(primals: Any, tangents: Any) -> Any:
+        moving = {n: each for n, each in enumerate(tangents) if not isinstance(each, SymbolicZero)}
+        function = as_function_of(list(moving), primals, lambda *arrays: list(exact(*arrays)))
+        return sparse_jvp(function, [primals[n] for n in moving], list(moving.values()))
+
+    return optimized
+
+
+def with_gradients_of(exact: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., list[Any]]:
+    """The same for an `exact` that has a `custom_vjp`, which JAX cannot batch inside a `custom_jvp` rule."""
+    optimized = jax.custom_vjp(lambda *arrays: list(fast(*arrays)))
+    optimized.defvjp(
+        functools.partial(jax.vjp, lambda *arrays: list(exact(*arrays))),
+        lambda pull_back, cotangents: pull_back(cotangents),
+    )
+    return optimized

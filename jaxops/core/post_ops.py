@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ ELEMENTWISE = frozenset(
 # These change only how JAX types or differentiates a value.
 _TRANSPARENT = frozenset({"copy", "name", "pvary", "stop_gradient"})
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CHEAP = frozenset({"add", "sub", "mul", "div", "max", "min", "round", "convert_element_type"})
 _SHAPED_PARAMS = frozenset({"sharding", "out_sharding"})
 
 
@@ -106,7 +109,11 @@ class PostOps:
         return (*self.input_dtypes, *(step.dtype for step in self.steps))[self.result]
 
     def __repr__(self) -> str:
-        return f"[{', '.join(step.primitive.name for step in self.steps)}]"
+        return f"[{', '.join(self.names)}]"
+
+    @property
+    def names(self) -> list[str]:
+        return [step.primitive.name for step in self.steps]
 
     def interpret(
         self, inputs: Sequence[Any], constant: Callable[[Constant], Any], apply: Callable[..., Any]
@@ -121,9 +128,22 @@ class PostOps:
             values.append(apply(step, *map(read, step.arguments)))
         return read(self.result)
 
-    def __call__(self, *inputs: jax.Array) -> jax.Array:
+    def __call__(self, *inputs: jax.Array, on_gpu: bool = False) -> jax.Array:
         """The program in plain JAX. The first input has the shape of the result."""
-        return self.applied_like(inputs[0], inputs)
+        like = functools.reduce(jax_compat.varying_like, inputs)
+        own = jax.typeof(like).sharding
+        # On an explicit mesh, an operand may be split further than the first input.
+        splits = [jax.typeof(each).sharding for each in inputs if any(jax.typeof(each).sharding.spec)]
+        if splits:
+            by_axis = itertools.zip_longest(*(tuple(each.spec)[::-1] for each in (own, *splits)))
+            spec = jax.P(*[next(filter(None, names), None) for names in by_axis][::-1])
+            like = like if spec == own.spec else jax.sharding.reshard(like, splits[0].update(spec=spec))
+        return self.applied_like(like, (like, *inputs[1:]), on_gpu=on_gpu)
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether each step is about one instruction."""
+        return all(step.primitive.name in _CHEAP for step in self.steps)
 
     @property
     def divides(self) -> bool:

@@ -125,6 +125,10 @@ class Activation(Function):
         ranges = {"relu": (0, math.inf), "bounded_relu": (0, a), "lu_bounded_relu": (b, a), "clamp": (a, b)}
         return ranges.get(self.kind)
 
+    def is_slow_in_xla(self, op: Any) -> bool:
+        clamps_steps = self.bounds and op.input_params == (op.output_params,)
+        return not clamps_steps and super().is_slow_in_xla(op)
+
     def on_steps(self, *operands: jax.Array, params: QParams) -> jax.Array | None:
         if self.bounds is None or len(operands) > 1:
             return None

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.core import arguments
-from jaxops.core.backends import current_backend
-from jaxops.elementwise.op import Function, Op, Quantization, Traced, takes_operands
+from jaxops.elementwise.op import Elementwise, Function, Quantization, Traced, takes_operands
 from jaxops.elementwise.operands import PythonInt, as_operand, checked_dtype
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.quantization.params import QParams, require_params
 from jaxops.quantization.tensor import QTensor, is_concrete, stored_values
 from layouts import Blocked, Layout, jax_compat
+from layouts.backends import current_backend
 from layouts.definition import real_lanes, to_physical
 from layouts.layout import logical_order
 from layouts.primitive import apply_reorder
@@ -71,7 +71,7 @@ def _bind(function: Function, dtype: np.dtype | None, out: QParams | None, *oper
     if layout and (mask := real_lanes(layout, shape)) is not None:
         arrays.append(mask)
 
-    op = Op(
+    op = Elementwise(
         function.giving(result),
         result.dtype if isinstance(result, QParams) else result,
         tuple(described[:-1]),

@@ -147,6 +147,9 @@ class Arithmetic(Function):
             return scaled_product(a, b, Fraction(self.scale), self.rounding, dtype, wraps)
         return integers.evaluate(_FORMULAS[self.name], operands, dtype, wraps)
 
+    def is_slow_in_xla(self, op: Any) -> bool:
+        return (self.scale != 1 and op.dtype.kind in "iu") or super().is_slow_in_xla(op)
+
     def on_steps(self, *operands: jax.Array, params: QParams) -> jax.Array | None:
         return _FORMULAS[self.name](*operands) if self.name in ("minimum", "maximum") else None
 

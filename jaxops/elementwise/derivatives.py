@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.core.derivatives import as_function_of
-from jaxops.elementwise.op import Op
+from jaxops.elementwise.op import Elementwise
 from layouts import jax_compat
 
 
 @jax_compat.cached(1024)
-def _differentiable(op: Op) -> Callable[..., jax.Array]:
+def _differentiable(op: Elementwise) -> Callable[..., jax.Array]:
     return jax.jit(op.definition(for_derivatives=True))
 
 
-def push_forward(op: Op, primals: Any, varying: Sequence[int], tangents: Any) -> jax.Array:
+def push_forward(op: Elementwise, primals: Any, varying: Sequence[int], tangents: Any) -> jax.Array:
     pairs = (
         jnp.broadcast_arrays(primals[index], each) for index, each in zip(varying, tangents, strict=True)
     )
@@ -29,7 +29,7 @@ def push_forward(op: Op, primals: Any, varying: Sequence[int], tangents: Any) ->
     return jax.jvp(as_function_of(varying, primals, _differentiable(op)), points, directions)[1]
 
 
-def pull_back(op: Op, args: Any, linear: int, like: Any, cotangent: jax.Array) -> jax.Array:
+def pull_back(op: Elementwise, args: Any, linear: int, like: Any, cotangent: jax.Array) -> jax.Array:
     """The cotangent of operand `linear`, whose type is that of `like`."""
     function = as_function_of([linear], args, op.definition(for_derivatives=True))
     return jax.linear_transpose(function, like)(cotangent)[0]
@@ -38,7 +38,7 @@ def pull_back(op: Op, args: Any, linear: int, like: Any, cotangent: jax.Array) -
 @dataclass(frozen=True, repr=False)
 class _Derivative:
     name: str
-    of: Op
+    of: Elementwise
     indices: tuple[int, ...]
 
     def __repr__(self) -> str:
@@ -46,7 +46,7 @@ class _Derivative:
 
 
 @dataclass(frozen=True, repr=False)
-class _DerivativeOp(Op):
+class _DerivativeOp(Elementwise):
     """Its operands are tangents or a cotangent, and then the operands of the op that it derives from."""
 
     function: Any
@@ -61,7 +61,9 @@ class _DerivativeOp(Op):
         return pull_back(op, args, indices[0], jax.typeof(cotangent).update(dtype=self.dtype), cotangent)
 
 
-def derivative_op(name: str, op: Op, indices: Sequence[int], dtype: np.dtype, operand_count: int) -> Op:
+def derivative_op(
+    name: str, op: Elementwise, indices: Sequence[int], dtype: np.dtype, operand_count: int
+) -> Elementwise:
     """The "tangent" of `op` in the operands at `indices`, or the "cotangent" of the one operand there."""
     inputs = (None,) * (operand_count - op.is_masked)
     function = _Derivative(name, op, tuple(indices))

@@ -1,4 +1,4 @@
-"""`Op`: the complete, hashable description of one elementwise equation, and its definition."""
+"""`Elementwise`: the complete, hashable description of one elementwise equation, and its definition."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ import numpy as np
 from jaxops.core.casting import is_float, saturating_cast
 from jaxops.core.post_ops import ElementwiseOp
 from jaxops.elementwise import reals
+from jaxops.elementwise.anchor import MAX_FAST_LANES
 from jaxops.elementwise.integers import Integer
 from jaxops.quantization.params import QParams
 from layouts import Layout, jax_compat
 from layouts.jax_compat import ClosedJaxpr, ShapedArray
-
-MAX_FAST_LANES = 8  # XLA vectorizes well across blocks up to this size
 
 
 class Function(ABC):
@@ -32,6 +31,10 @@ class Function(ABC):
     @abstractmethod
     def result(self, *operands: Any, dtype: np.dtype | None, out: QParams | None) -> np.dtype | QParams:
         """The type of the result, given what the caller asked for. Raises if the operands do not suit."""
+
+    def is_slow_in_xla(self, op: Elementwise) -> bool:
+        """Exact rounding is, so any op with a quantized result."""
+        return op.output_params is not None
 
     def giving(self, result: np.dtype | QParams) -> Function:
         """This function with the defaults settled that depend on the type of its result."""
@@ -54,7 +57,7 @@ class Function(ABC):
 
 
 class Traced(enum.Enum):
-    """Stands in an `Op` for quantization parameters that only its operands hold."""
+    """Stands in an `Elementwise` for quantization parameters that only its operands hold."""
 
     PARAMS = enum.auto()
 
@@ -69,7 +72,7 @@ def takes_operands(params: Quantization) -> bool:
 
 
 @dataclass(frozen=True, repr=False)
-class Op(ElementwiseOp):
+class Elementwise(ElementwiseOp):
     """Dequantize, apply `function`, convert to `dtype`, zero the spare lanes.
 
     The equation's operands are physical arrays that broadcast as in NumPy: one per input; then a scale and

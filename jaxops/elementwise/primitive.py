@@ -4,37 +4,30 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxops.core.casting import is_float
-from jaxops.core.post_ops import NotElementwise, PostOps
 from jaxops.elementwise.derivatives import derivative_op, pull_back, push_forward
-from jaxops.elementwise.op import Op
+from jaxops.elementwise.lone import Lone
+from jaxops.elementwise.op import Elementwise
+from jaxops.runtime.op import register
 from layouts import jax_compat
-from layouts.jax_compat import LoweringContext, ShapedArray, Zero
+from layouts.jax_compat import ShapedArray, Zero
 
 
 @jax_compat.cached(1024)
-def _jitted(op: Op) -> Callable[..., jax.Array]:
+def _jitted(op: Elementwise) -> Callable[..., jax.Array]:
     def elementwise(*operands: jax.Array) -> jax.Array:
         return elementwise_p.bind(*operands, op=op)
 
     return jax.jit(elementwise)
 
 
-def _batch(args: Any, axes: Any, *, op: Op) -> tuple[jax.Array, int]:
-    rank = 1 + max(jnp.ndim(x) - (axis is not None) for x, axis in zip(args, axes, strict=True))
-
-    def aligned(x: jax.Array, axis: int | None) -> jax.Array:
-        if axis is None:
-            return x
-        return jnp.expand_dims(jax_compat.batch_to_front(x, axis), range(1, 1 + rank - x.ndim))
-
-    return elementwise_p.bind(*map(aligned, args, axes), op=op), 0
+def _batch(args: Any, axes: Any, *, op: Elementwise) -> tuple[jax.Array, int]:
+    return elementwise_p.bind(*jax_compat.aligned(args, axes), op=op), 0
 
 
-def _jvp(primals: Any, tangents: Any, *, op: Op) -> tuple[jax.Array, Any]:
+def _jvp(primals: Any, tangents: Any, *, op: Elementwise) -> tuple[jax.Array, Any]:
     result = elementwise_p.bind(*primals, op=op)
     varying = [
         index
@@ -50,7 +43,7 @@ def _jvp(primals: Any, tangents: Any, *, op: Op) -> tuple[jax.Array, Any]:
     return result, elementwise_p.bind(*chosen, *primals, op=tangent)
 
 
-def _transpose(cotangent: Any, *args: Any, op: Op) -> list[Any]:
+def _transpose(cotangent: Any, *args: Any, op: Elementwise) -> list[Any]:
     cotangent = jax_compat.instantiate_zeros(cotangent)
     linear = {index: arg.aval for index, arg in enumerate(args) if jax_compat.is_undefined_primal(arg)}
 
@@ -71,27 +64,12 @@ def _transpose(cotangent: Any, *args: Any, op: Op) -> list[Any]:
     return [transposed(index, linear[index]) if index in linear else None for index in range(len(args))]
 
 
-def _lower_on_gpu(ctx: LoweringContext, *operands: Any, op: Op) -> Any:
-    try:
-        steps = PostOps.from_jaxpr(op.jaxpr(*ctx.avals_in))  # type: ignore[arg-type]
-    except NotElementwise:  # a derivative may use any primitive, and has no ties to get right
-        return jax_compat.lower_function(ctx, op.definition(), *operands)
-
-    def dividing_exactly(*operands: jax.Array) -> jax.Array:
-        like = op.definition()(*operands)
-        with jax.enable_x64(True):
-            return steps.applied_like(like, operands, on_gpu=True)
-
-    return jax_compat.lower_function(ctx, dividing_exactly if steps.divides else op.definition(), *operands)
-
-
 elementwise_p = jax_compat.define_primitive(
     "elementwise",
     abstract_eval=lambda *operands, op: op.jaxpr(*operands).out_avals[0],
     impl=lambda *operands, op: _jitted(op)(*operands),
-    lowering=lambda ctx, *operands, op: jax_compat.lower_function(ctx, op.definition(), *operands),
     batch=_batch,
     jvp=_jvp,
     transpose=_transpose,
 )
-jax_compat.register_lowering(elementwise_p, _lower_on_gpu, "cuda")
+register(elementwise_p, Lone, can_join_xla=True)

@@ -100,6 +100,9 @@ class FakeQuantize(Function):
             )
         return x.dtype
 
+    def is_slow_in_xla(self, op: Any) -> bool:
+        return True
+
     def on_reals(self, *operands: jax.Array) -> jax.Array:
         x, input_low, input_high = operands[:3]
         return self._snapped(x, x <= jnp.minimum(input_low, input_high), x, *operands[1:])

@@ -1,125 +1,146 @@
-"""`Layer`: the hashable description of one convolution or pool. A matmul is a 1x1 convolution."""
+"""What convolutions, matmuls and pools share as anchors: a window that slides over data in any layout."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from jaxops.core.post_ops import PostOps
-from layouts import Layout
-
-Shape = tuple[int, int, int, int]  # logical: batch, channels, height, width
-LANES = 16  # output channels in a block of packed weights
-WORD = 4  # 8-bit numbers that one lane multiplies at once
-
-
-class Slide(NamedTuple):
-    """How the window moves along one spatial axis."""
-
-    size: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0  # padding, which may be negative
-    after: int = 0
-
-    def reach(self, outputs: int) -> int:
-        """How many inputs, padding included, this many neighbouring outputs read."""
-        return (outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
-
-    def outputs(self, inputs: int) -> int:
-        return max((self.before + inputs + self.after - self.reach(1)) // self.stride + 1, 0)
+from jaxops.codegen.targets import usable_target
+from jaxops.layers.geometry import Geometry, Shape
+from jaxops.layers.kernels.kernel import layer_kernel
+from jaxops.layers.kernels.problem import Problem
+from jaxops.runtime.cpu import calls
+from jaxops.runtime.ffi_target import Keep
+from jaxops.runtime.fused import Anchor, Arguments, Fused
+from jaxops.runtime.op import Call, Shards
+from jaxops.runtime.sharding import Spec, Spread, automatic_axes, broadcast_spec
+from layouts import Layout, jax_compat
+from layouts.definition import to_logical, to_physical
+from layouts.jax_compat import ShapedArray
+from layouts.layout import PhysicalAxis
 
 
-@dataclass(frozen=True)
-class Layer:
-    """Its equation takes the data, the packed weights, the input's scale and the post-ops' operands.
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Layer(Geometry, Anchor):
+    """Spare lanes of the data and of the result may hold anything."""
 
-    The scale has shape (batch, channels). The result and the operands are in the `target` layout.
-    Spare lanes may hold anything. A convolution of 8-bit data has int8 weights and exact int32 sums.
-    If it is scaled, its data arrives as float32, and is quantized to `input_dtype` after the scaling.
-    """
-
-    kind: Literal["convolution", "max", "min", "sum"]
     shape: Shape
-    features: int
-    slides: tuple[Slide, Slide]
-    input_dtype: np.dtype
-    post_ops: PostOps  # their first input has the dtype that the sums are rounded to
+    dtype: np.dtype
+    result_dtype: np.dtype  # that the sums are rounded to
     source: Layout
     target: Layout
-    operand_shapes: tuple[Shape, ...] = ()
-    groups: int = 1
-    weights_order: Literal["OIHW", "HWIO"] = "OIHW"  # packing keeps the order of the axes that are summed
-    winograd: int = 0  # the side of an output tile, or 0 for plain sums
-    is_scaled: bool = False  # whether the input is first multiplied by a factor per image and channel
-    zero_point: int = 0  # which a convolution subtracts from 8-bit data
-    precision: Any = None  # as lax takes it, for the definition; kernels always multiply in float32
 
     def __repr__(self) -> str:
         window = "x".join(str(each.size) for each in self.slides)
         source, result = f"{self.shape} {self.source}", f"{self.output_shape} {self.target}"
-        return f"{window} {self.kind} {source} -> {result} {self.post_ops}"
+        return f"{window} {type(self).__name__.lower()} {source} -> {result}"
 
     @property
-    def output_shape(self) -> Shape:
-        batch, _, height, width = self.shape
-        return batch, self.features, self.slides[0].outputs(height), self.slides[1].outputs(width)
+    def weight_count(self) -> int:
+        return len(self.weight_arrays)
 
-    @property
-    def taps(self) -> int:
-        return self.slides[0].size * self.slides[1].size
+    @abstractmethod
+    def in_logical_order(self, data: jax.Array, *weights: jax.Array, platform: str) -> jax.Array:
+        """The definition, for data and a result that are (batch, channels, ...)."""
 
-    @property
-    def is_lanewise(self) -> bool:
-        """Whether each output channel reads only the input channel of the same number."""
-        return self.kind != "convolution" or self.groups == self.features == self.shape[1]
+    def result_type(self, data: ShapedArray) -> ShapedArray:
+        return ShapedArray(self.target.physical_shape(self.output_shape), self.result_dtype)
 
-    @property
-    def terms(self) -> int:
-        """How many inputs each output is made from."""
-        return self.taps * (1 if self.is_lanewise else self.shape[1] // self.groups)
+    def apply(self, data: jax.Array, *weights: jax.Array, platform: str) -> jax.Array:
+        def definition(data: jax.Array, *weights: jax.Array) -> jax.Array:
+            logical = to_logical(data, self.source, self.shape)
+            return to_physical(self.in_logical_order(logical, *weights, platform=platform), self.target)
 
-    @property
-    def is_integer(self) -> bool:
-        return self.input_dtype.kind in "iu"
+        sharding = jax.typeof(data).sharding
+        if not any(sharding.spec):
+            return definition(data, *weights)
+        # JAX's types cannot follow every split through the definition, such as that of a matmul's rows.
+        names = {each.axis: name for name, each in zip(sharding.spec, self.source.physical_axes) if name}  # noqa: B905
+        result = sharding.update(
+            spec=PartitionSpec(*(names.get(each.axis) for each in self.target.physical_axes))
+        )
+        untyped = jax.sharding.auto_axes(definition, axes=sharding.mesh.explicit_axes, out_sharding=result)
+        return untyped(data, *weights)
 
-    @property
-    def stored_dtype(self) -> np.dtype:
-        """Of the data and the scale in memory."""
-        return np.dtype(np.float32) if self.is_integer and self.is_scaled else self.input_dtype
+    def why_no_kernel(self, call: Call) -> str | None:
+        return None if call.platform == "cpu" else "layers have kernels only for CPUs"
 
-    @property
-    def depth(self) -> int:
-        """How many floats or words hold the channels of one input pixel."""
-        return -(-self.shape[1] // WORD) if self.is_integer else self.shape[1]
+    def kernel(self, op: Fused, keep: Keep, platform: str, *arrays: jax.Array) -> jax.Array:
+        kernel = layer_kernel(Problem.of(self, op, [each.shape for each in arrays]), usable_target())
+        result = jax.ShapeDtypeStruct(self.target.physical_shape(self.output_shape), op.post_ops.dtype)
+        return calls.call(keep, kernel, result, *arrays)
 
-    @property
-    def taps_per_step(self) -> int:
-        """A word of a depthwise layer holds neighbours in a row."""
-        is_packed = self.is_integer and self.kind == "convolution" and self.slides[1].dilation == 1
-        return WORD if is_packed and self.is_lanewise else 1
+    def split(self, typed: PartitionSpec, axes: Sequence[int | None], spread: Spread) -> Spec | str:
+        """The logical spec of the result, or why kernels cannot split it. `axes` are those of `typed`.
 
-    @property
-    def steps(self) -> int:
-        """How many instructions add up each output's terms."""
-        if self.is_lanewise:
-            return self.slides[0].size * -(-self.slides[1].size // self.taps_per_step)
-        return self.taps * self.depth // self.groups
+        They split the first axis that is longer than 1, if the window does not move along it.
+        """
+        shape, rank = self.output_shape, len(self.shape)
+        batch = next((axis for axis in range(rank) if axis != 1 and shape[axis] != 1), 0)
+        is_apart = batch == 0 or self.slides[batch - 2].is_pointwise
+        free = [0] if is_apart and batch not in (*self.source.blocks, *self.target.blocks) else []
+        order = [batch, *(axis for axis in range(rank) if axis != batch)]
+        names = {axis: each for axis, each in zip(axes, typed.partitions, strict=False) if each}
+        spec = spread.spec_for(
+            [shape[axis] for axis in order], typed.update(partitions=map(names.get, order)), free
+        )
+        return spec if isinstance(spec, str) else tuple(spec[order.index(axis)] for axis in range(rank))
 
-    @property
-    def multiply_adds(self) -> int:
-        return math.prod(self.output_shape) * self.terms
+    def shards(self, op: Fused, call: Call, spread: Spread) -> Shards | str:
+        spec = self.split(
+            call.result.sharding.spec, [each.axis for each in self.target.physical_axes], spread
+        )
+        if isinstance(spec, str):
+            return spec
 
-    @property
-    def weights_count(self) -> int:
-        return (self.kind == "convolution") * (1 + bool(self.winograd or self.is_integer))
+        def specs_in(layout: Layout, types: Sequence[ShapedArray]) -> list[Spec]:
+            physical = tuple(spec[each.axis] for each in layout.physical_axes)
+            return [broadcast_spec(each.shape, physical) for each in types]
 
-    @property
-    def padding_value(self) -> float:
-        if self.is_integer:
-            limits = np.iinfo(self.input_dtype)
-            return {"max": limits.min, "min": limits.max}.get(self.kind, self.zero_point)
-        return {"max": -math.inf, "min": math.inf}.get(self.kind, 0.0)
+        types = op.by_role(call.types)
+        data, *load_operands = specs_in(self.source, [types.data, *types.load_operands])
+        result, *operands = specs_in(self.target, [call.result, *types.operands])
+        shard = replace(self, shape=spread.shard_shape(self.shape, spec))
+        specs = Arguments(data, [()] * self.weight_count, load_operands, operands)
+        return Shards(replace(op, anchor=shard), specs.flat(), result)
+
+    def mapped(self, op: Fused, arrays: Sequence[Any], axes: Sequence[int | None]) -> jax.Array | None:
+        """Folds the new axis into the layer's own batch, where the layouts have that outermost."""
+        count, batch, layouts = arrays[0].shape[axes[0]], self.shape[0], (self.source, self.target)
+        if not all(each.physical_axes[0] == PhysicalAxis(0) and 0 not in each.blocks for each in layouts):
+            return None
+        if (
+            not isinstance(count, int)
+            or not count
+            or any(axis is not None for axis in op.by_role(axes).weights)
+        ):
+            return None
+        if any(_may_be_split_inside(x, axis, batch) for x, axis in zip(arrays, axes, strict=True)):
+            return None
+
+        def folded(x: jax.Array, axis: int | None) -> jax.Array:
+            if axis is None and math.prod(x.shape[:1]) == 1:
+                return x
+            x = jax_compat.batch_to_front(x, axis)
+            return jnp.broadcast_to(x, (count, batch, *x.shape[2:])).reshape(count * batch, *x.shape[2:])
+
+        weights = range(1, 1 + self.weight_count)
+        arguments = [x if n in weights else folded(x, axes[n]) for n, x in enumerate(arrays)]
+        result = replace(op, anchor=replace(self, shape=(count * batch, *self.shape[1:])))(*arguments)
+        return result.reshape(count, batch, *result.shape[1:])
+
+
+def _may_be_split_inside(x: jax.Array, new_axis: int | None, batch: int) -> bool:
+    """XLA would gather such a batch to merge it with the new axis. On an automatic mesh, no type tells."""
+    sharding = jax.typeof(x).sharding
+    if batch > 1 and automatic_axes(sharding.mesh):
+        return True
+    return any(names and place != new_axis for place, names in enumerate(sharding.spec))

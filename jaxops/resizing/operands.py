@@ -10,13 +10,12 @@ import numpy as np
 
 import layouts
 from jaxops.core import arguments
-from jaxops.core.backends import current_backend
 from jaxops.core.casting import is_float
 from jaxops.elementwise.quantizing import dequantize, quantize
 from jaxops.quantization.tensor import QTensor, is_concrete, stored_values
-from jaxops.resizing.fused_resize import fused_resize
+from jaxops.resizing.anchor import resize_then
 from jaxops.resizing.limits import check_limits
-from jaxops.resizing.primitive import apply_resampling, resized_type
+from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling
 from layouts import Blocked, jax_compat
 from layouts.definition import real_lanes
@@ -70,10 +69,7 @@ def _resample_blocked(x: Blocked, resampling: Resampling) -> Blocked:
     if (mask := real_lanes(layout, shape)) is None:
         data = apply_resampling(x.data, physical)
     else:
-        original = jax.make_jaxpr(zero_spare_lanes)(
-            resized_type(jax.typeof(x.data), resampling=physical), mask
-        )
-        data = fused_resize(x.data, mask, resampling=physical, backend=current_backend(), original=original)
+        data = resize_then(zero_spare_lanes, x.data, mask, resampling=physical)
     return Blocked.unchecked(data, layout, shape, x.source)
 
 

@@ -1,4 +1,4 @@
-"""The `resize` equation: one linear primitive behind every convention."""
+"""The `resize` equation: one linear primitive behind every convention. `anchor` lowers it."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.core.backends import current_backend
 from jaxops.core.casting import is_float
 from jaxops.resizing.limits import check_limits
-from jaxops.resizing.lowering import lower_resize, register_kernels
 from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
+from layouts.backends import current_backend
 from layouts.jax_compat import ShapedArray, Tracer, Zero
 
 
@@ -77,9 +76,7 @@ resize_p = jax_compat.define_primitive(
     "resize",
     abstract_eval=resized_type,
     impl=lambda x, *, resampling, backend: _jitted(resampling, backend)(x),
-    lowering=lower_resize,
     batch=_batch,
     jvp=_jvp,
     transpose=_transpose,
 )
-register_kernels(resize_p)

@@ -8,6 +8,8 @@ import numpy as np
 import jaxops
 from fusion_rules import DEFAULT_RULES, explain, optimize
 from fusion_rules.graph.equations import nested_equations
+from jaxops.elementwise.anchor import Identity
+from jaxops.resizing.anchor import Resize
 
 
 def floats(*shape, dtype="float32", seed=0):
@@ -88,13 +90,31 @@ def refused(report):
     return [(each.rule, each.guard) for each in report.decisions if not each.applied]
 
 
+def kind_of(eqn):
+    """The primitive's name, with fused ops told apart by their anchors."""
+    if eqn.primitive.name != "fused":
+        return eqn.primitive.name
+    return {Resize: "fused_resize", Identity: "fused_chain"}.get(type(eqn.params["op"].anchor), "layer")
+
+
+def own_equations(jaxpr):
+    """With a fused op taken out of the custom derivative around it."""
+    for eqn in jaxpr.eqns:
+        inner = (
+            eqn.params["call_jaxpr"].eqns
+            if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+            else []
+        )
+        yield from inner if any(each.primitive.name == "fused" for each in inner) else [eqn]
+
+
 def equations(fn, *args, name=None, rules=DEFAULT_RULES):
     """Those of the optimized program, at any depth."""
     jaxpr = jax.make_jaxpr(optimize(fn, rules=rules))(*args).jaxpr
-    return [eqn for eqn in nested_equations(jaxpr) if name in (None, eqn.primitive.name)]
+    return [eqn for eqn in nested_equations(jaxpr) if name in (None, kind_of(eqn))]
 
 
 def primitives(fn, *args, rules=DEFAULT_RULES):
     """The optimized program's own equations, without the reshapes of its operands."""
-    names = [eqn.primitive.name for eqn in jax.make_jaxpr(optimize(fn, rules=rules))(*args).eqns]
+    names = map(kind_of, own_equations(jax.make_jaxpr(optimize(fn, rules=rules))(*args)))
     return [name for name in names if name not in ("reshape", "broadcast_in_dim", "copy")]

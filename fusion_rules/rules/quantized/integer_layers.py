@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion_rules.analysis.dequantization import Dequantization, as_dequantization
 from fusion_rules.analysis.exactness import as_ratio
-from fusion_rules.fusing.layers import Anchor, as_anchor
+from fusion_rules.fusing.layers import Reading, read_layer
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Node, Value
 from fusion_rules.graph.primitives import PRODUCTS
@@ -22,8 +22,9 @@ from fusion_rules.rules.choose_layout import fills_vectors, has_cpu_kernels, rep
 from fusion_rules.rules.quantized.keep_nan import nan_can_be_kept
 from fusion_rules.rules.quantized.move_dequantize import FOLLOWS, describe_move, of_dequantized
 from fusion_rules.rules.quantized.move_guards import constant_parameters
+from jaxops.elementwise.reals import exact_quotient
+from jaxops.layers.geometry import WORD
 from jaxops.layers.integer_products import INTEGER_PRODUCTS
-from jaxops.layers.layer import WORD
 
 _MAX_TERMS = 2**31 // (255 * 128)
 _ROUNDING = 1e-6  # relative to the largest weight, from a few multiplications in float32
@@ -53,29 +54,29 @@ def integer_product(node: Node, x: jax.Array, weights: Any, zero_point: int) -> 
 
 
 @guard
-def has_int8_kernel(node: Node, anchor: Anchor | str) -> str | None:
+def has_int8_kernel(node: Node, reading: Reading | str) -> str | None:
     """A kernel covers its geometry, and each group has one channel or a multiple of four input channels."""
-    if reason := why_no_layer(node, anchor):
+    if reason := why_no_layer(node, reading):
         return reason
-    assert isinstance(anchor, Anchor)
-    layer = anchor.layer
+    assert isinstance(reading, Reading)
+    layer = reading.layer
     if layer.groups > 1 and not layer.is_lanewise and layer.shape[1] % (WORD * layer.groups):
         return f"the groups of {mention(node)} do not have a multiple of {WORD} input channels"
     return None
 
 
 @guard
-def sums_fit(node: Node, anchor: Anchor) -> str | None:
+def sums_fit(node: Node, reading: Reading) -> str | None:
     """A sum has at most 65,793 terms, so it fits in int32."""
-    return f"the sums of {mention(node)} could overflow int32" if anchor.layer.terms > _MAX_TERMS else None
+    return f"the sums of {mention(node)} could overflow int32" if reading.layer.terms > _MAX_TERMS else None
 
 
 def _as_layer(node: Node, dequantization: Dequantization) -> dict[str, Any] | None:
     if dequantization.integer_dtype.itemsize != 1:
         return None
-    anchor = as_anchor(node)
-    is_layer = isinstance(anchor, Anchor) or (is_symbolic(node) and has_plain_weights(node, node.inputs[1]))
-    return {"anchor": anchor, "weights": _as_weights(node) if is_layer else None}
+    reading = read_layer(node)
+    is_layer = isinstance(reading, Reading) or (is_symbolic(node) and has_plain_weights(node, node.inputs[1]))
+    return {"reading": reading, "weights": _as_weights(node) if is_layer else None}
 
 
 def is_symbolic(node: Node) -> bool:
@@ -188,7 +189,8 @@ def past_product(node: Node, dequantization: Dequantization, weights: Weights) -
         numerator, denominator = map(float, as_ratio(np.asarray(scale, np.float32), 255))
     result *= along((weights.scale * numerator).astype(np.float32), *place)
     if denominator != 1:
-        result /= denominator
+        # The levels of a fake_quantize are not whole numbers, and the plain form stays provably finite.
+        result = result / denominator if dequantization.is_fake else exact_quotient(result, denominator)
     if np.any(weights.scale * scale < 0):
         result = jax.numpy.where(sums == 0, 0, result)  # A sum of zeros is +0.
     return result.astype(node.output.dtype)
@@ -236,7 +238,7 @@ def _as_integer_layer(node: Node, data: tuple[Value, int], weights: Value) -> di
     else:
         integers, offset = _before_widening(weights) or (weights, 0)
         fits = integers.dtype == np.int8 and not offset
-    captures = {"x": data[0], "zero_point": data[1], "weights": integers, "anchor": as_anchor(node)}
+    captures = {"x": data[0], "zero_point": data[1], "weights": integers, "reading": read_layer(node)}
     return captures if fits else None
 
 
@@ -259,7 +261,7 @@ def narrow_integers(node: Node, x: jax.Array, weights: Any, zero_point: int) -> 
 
 def _is_beyond_cudnn(node: Node) -> bool:
     """It gives no int32 results, and wants channels in fours in each group."""
-    if node.graph.root.target.platform != "gpu" or node.name != "conv_general_dilated":
+    if node.graph.root.placing.platform != "gpu" or node.name != "conv_general_dilated":
         return False
     groups = node.params["feature_group_count"]
     features, channels, *_ = node.params["dimension_numbers"].rhs_spec

@@ -31,7 +31,6 @@ from jaxops.core.casting import saturating_cast
 from jaxops.elementwise.reals import exact_quotient
 from jaxops.layers.integer_pool import integer_pool
 from jaxops.resizing.primitive import resize_p
-from layouts.jax_compat import jaxpr_as_fun
 
 FOLLOWS = "OpenVINO's low-precision transformations"
 
@@ -97,11 +96,13 @@ def _moves(where: Pattern, *requires: Guard) -> Callable[[Callable[..., Any]], R
 )
 def past_resize(dequantization: Dequantization, node: Node, others: list[jax.Array]) -> Any:
     """A dequantization moves past a resize."""
-    resampling = node.params["resampling"]
+    resampling = node.resampling
+    fused = node.params["op"] if node.name == "fused_resize" else None
     picking = replace(resampling, dtype=dequantization.integer_dtype)
-    picked = resize_p.bind(dequantization.integers(), resampling=picking, backend=node.params["backend"])
+    backend = fused.backend if fused else node.params["backend"]
+    picked = resize_p.bind(dequantization.integers(), resampling=picking, backend=backend)
     result = saturating_cast(dequantization.applied_to(picked), resampling.dtype)
-    return jaxpr_as_fun(node.params["original"])(result, *others) if "original" in node.params else result
+    return fused.post_ops(result, *others) if fused else result
 
 
 def _is_worth_passing(node: Node) -> bool:

@@ -78,7 +78,7 @@ def per_tensor(constants: list[np.ndarray]) -> str | None:
 @guard
 def nearest_only(resize: Node) -> str | None:
     """The mode is nearest."""
-    if resize.params["resampling"].accumulator is not None:
+    if resize.resampling.accumulator is not None:
         return "only nearest copies values; linear, cubic and the like would round their sums to integers"
     return None
 
@@ -100,7 +100,7 @@ def no_pads(resize: Node) -> str | None:
 @guard
 def same_along_resized_axes(constants: list[np.ndarray], resize: Node) -> str | None:
     """The constants are the same along resized axes."""
-    axes = [each.axis for each in resize.params["resampling"].passes]
+    axes = [each.axis for each in resize.resampling.passes]
     return why_not_uniform(constants, axes, "resized")
 
 

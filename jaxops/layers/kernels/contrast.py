@@ -40,7 +40,7 @@ class Contrast:
 
     def is_low(self, top: Index, left: Index, height: Value, width: Value) -> Value:
         """For the tile at this place in the box, which may have fewer outputs than a whole one."""
-        code, side, columns = height.code, self._plan.layer.winograd, self._plan.staged_shape[2]
+        code, side, columns = height.code, self._plan.winograd, self._plan.staged_shape[2]
         starts = (self._magnitudes + ((top + row) * columns + left) for row in range(side + 2))
         rows = [_largest([(start + tap).load(side) for tap in range(3)]) for start in starts]
         windows = [_largest(rows[row : row + 3]) for row in range(side)]

@@ -11,13 +11,12 @@ from jaxops.codegen.constants import Constants
 from jaxops.codegen.conversions import convert
 from jaxops.codegen.extrema import larger, smaller
 from jaxops.codegen.function import Index
-from jaxops.codegen.values import I32, Pointer, Value, minimum, multiply_add, select
+from jaxops.codegen.values import I32, Pointer, Value, minimum, select
+from jaxops.layers.geometry import LANES
 from jaxops.layers.kernels.long_sums import AddTerm, in_loop, sum_in_loop, zero_for
 from jaxops.layers.kernels.plan import Plan
 from jaxops.layers.kernels.products import Upcoming, sum_products, weight_vectors
-from jaxops.layers.kernels.tensor import Tensor
-from jaxops.layers.kernels.words import dot_add
-from jaxops.layers.layer import LANES
+from jaxops.layers.kernels.tensor import Tensor, unraveled
 
 _MAX_UNROLLED_TAPS = 25
 _MAX_UNROLLED_ROW = 11
@@ -33,13 +32,13 @@ def dense_tile(
     channel: Index,
     number: Index,
 ) -> list[Value]:
-    """`corner` is the image, row and column in `source` of the tile's first tap.
+    """`corner` is the image and position in `source` of the tile's first tap.
 
     `number` counts the tiles that have used these weights so far.
     """
     layer, lanes, code = plan.layer, plan.lanes, weights.code
-    start, (down, across) = source.at((corner[0], 0, *corner[1:])), layer.slides
-    positions = itertools.product(*map(range, plan.pixels))
+    start, (down, across) = source.at((corner[0], 0, *corner[1:])), layer.slides[-2:]
+    positions = itertools.product(*map(range, plan.pixels[-2:]))
     pixels = [source.pixel_offset(row * down.stride, column * across.stride) for row, column in positions]
     offsets = constants.array(_term_offsets(plan, source))
     vectors = weight_vectors(weights, layer.steps, channel, plan.vectors, lanes)
@@ -51,7 +50,7 @@ def dense_tile(
 
     def group_sums(group: Index, upcoming: Sequence[Upcoming]) -> list[Value]:
         table = offsets + group * layer.steps
-        return sum_products(start, pixels, table, layer.steps, vectors, lanes, upcoming, _accumulator(plan))
+        return sum_products(start, pixels, table, layer.steps, vectors, lanes, upcoming, plan.dot)
 
     if plan.groups_spanned == 1:
         return group_sums(first, upcoming)
@@ -67,46 +66,44 @@ def dense_tile(
     return [result.value for result in kept]
 
 
-def _accumulator(plan: Plan) -> Callable[[Value, Value, Value], Value]:
-    return functools.partial(dot_add, plan.target) if plan.layer.is_integer else multiply_add
-
-
 def _term_offsets(plan: Plan, source: Tensor) -> np.ndarray:
     """For each group, where each term's input lies from the first tap, in the order of the weights."""
-    layer, (down, across) = plan.layer, plan.layer.slides
-    channels = np.arange(layer.depth).reshape(layer.groups, -1, 1, 1)
-    rows, columns = np.arange(down.size)[:, None] * down.dilation, np.arange(across.size) * across.dilation
-    offsets = np.zeros((*channels.shape[:2], down.size, across.size), np.int64)
-    offsets += source.strides[1].offset(channels) + source.pixel_offset(rows, columns)
-    is_by_channel = layer.weights_order == "OIHW" and not layer.is_integer
-    return offsets if is_by_channel else offsets.transpose(0, 2, 3, 1)
+    layer = plan.layer
+    channels = source.strides[1].offset(np.arange(layer.depth)) + np.zeros(layer.depth, np.int64)
+    places = np.ix_(*(np.arange(each.size) * each.dilation for each in layer.slides))
+    taps = np.broadcast_to(source.pixel_offset(*places), layer.window)
+    offsets = channels.reshape(layer.groups, -1, 1) + taps.ravel()
+    return offsets.swapaxes(1, 2) if layer.weights.outputs_last or layer.is_integer else offsets
 
 
 def lanewise_tile(
-    plan: Plan, source: Tensor, corner: Sequence[Index], weights: Pointer | None, channel: Index
+    plan: Plan, source: Tensor, corner: Sequence[Index], weights: Sequence[Pointer], channel: Index
 ) -> list[Value]:
     """For depthwise convolution and pools, whose every lane reads its own channel."""
-    layer, lanes, code, (down, across) = plan.layer, plan.lanes, source.start.code, plan.layer.slides
-    image, top, left = corner
-    combine, accumulate = _COMBINE.get(layer.kind, operator.add), _accumulator(plan)
-    steps = layer.steps // down.size
-    first = layer.padding_value if layer.kind in _COMBINE else zero_for(layer.terms)
-    starts = [code.constant(first, source.start.dtype, lanes)] * plan.pixels[1]
+    layer, lanes, code = plan.layer, plan.lanes, source.start.code
+    image, *place = corner
+    rows, across = layer.taps // layer.window[-1], layer.slides[-1]
+    steps, combine = layer.steps // rows, _COMBINE.get(layer.reduction, operator.add)
+    first = layer.padding_value if layer.reduction in _COMBINE else zero_for(layer.terms)
+    starts = [code.constant(first, source.start.dtype, lanes)] * plan.pixels[-1]
 
     def add_tap(row: Index, column: Index, totals: list[Value]) -> list[Value]:
         tap = column
         if layer.taps_per_step > 1:  # A word is staged where its last tap lies.
             tap = minimum(code.value((column + 1) * layer.taps_per_step), across.size) - 1
-        y, x = top + row * down.dilation, left + tap * across.dilation
-        samples = [source.load((image, channel, y, x + n * across.stride), lanes) for n in range(len(totals))]
-        if weights is None:
+        taps = zip(place, (*unraveled(row, layer.window[:-1]), tap), layer.slides, strict=True)
+        *outer, x = (at + number * slide.dilation for at, number, slide in taps)
+        samples = [
+            source.load((image, channel, *outer, x + n * across.stride), lanes) for n in range(len(totals))
+        ]
+        if not weights:
             return list(map(combine, totals, samples))
-        (vector,) = weight_vectors(weights, layer.steps, channel, 1, lanes)
+        (vector,) = weight_vectors(weights[0], layer.steps, channel, 1, lanes)
         weight = convert((vector + (row * steps + column) * LANES).load(lanes), samples[0].dtype)
-        return [accumulate(sample, weight, total) for sample, total in zip(samples, totals, strict=True)]
+        return [plan.dot.add(sample, weight, total) for sample, total in zip(samples, totals, strict=True)]
 
     def loop(count: int, step: AddTerm) -> list[Value]:
-        return (in_loop if layer.kind in _COMBINE else sum_in_loop)(count, starts, step)
+        return (in_loop if layer.reduction in _COMBINE else sum_in_loop)(count, starts, step)
 
     def add_row(row: Index, totals: list[Value]) -> list[Value]:
         if steps > _MAX_UNROLLED_ROW:
@@ -115,9 +112,9 @@ def lanewise_tile(
             totals = add_tap(row, column, totals)
         return totals
 
-    if layer.taps > _MAX_UNROLLED_TAPS and down.size > 1:
-        return loop(down.size, add_row)
+    if layer.taps > _MAX_UNROLLED_TAPS and rows > 1:
+        return loop(rows, add_row)
     totals = starts
-    for row in range(down.size):
+    for row in range(rows):
         totals = add_row(row, totals)
     return totals

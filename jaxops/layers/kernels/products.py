@@ -1,14 +1,15 @@
 """The one register-tiled inner loop, which serves dense, grouped and pointwise convolution and matmul."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxops.codegen.conversions import convert
+from jaxops.codegen.dots import Dot
 from jaxops.codegen.function import Index
-from jaxops.codegen.values import I64, Pointer, Value, multiply_add
+from jaxops.codegen.values import I64, Pointer, Value
+from jaxops.layers.geometry import LANES
 from jaxops.layers.kernels.long_sums import sum_in_loop, zero_for
 from jaxops.layers.kernels.tensor import Stride
-from jaxops.layers.layer import LANES
 
 
 class Upcoming(NamedTuple):
@@ -32,7 +33,7 @@ def sum_products(
     weights: Sequence[Pointer],
     lanes: int,
     upcoming: Sequence[Upcoming],
-    accumulate: Callable[[Value, Value, Value], Value] = multiply_add,
+    dot: Dot,
 ) -> list[Value]:
     """For each pixel and then each vector of weights, the sum of `start[offsets[k] + pixel] * weights[k]`."""
 
@@ -46,7 +47,7 @@ def sum_products(
         for pixel in pixels:
             sample = samples[pixel].splat(lanes)
             for vector in vectors:
-                added.append(accumulate(sample, vector, sums[len(added)]))
+                added.append(dot.add(sample, vector, sums[len(added)]))
         return added
 
     zero = start.code.constant(zero_for(terms), start.dtype, lanes)

@@ -1,4 +1,4 @@
-"""A four-dimensional array in generated code, addressed by logical indices in any layout."""
+"""An array in generated code, addressed by logical indices in any layout."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from jaxops.codegen.function import Index
 from jaxops.codegen.values import F32, I32, I64, U64, Pointer, Value
-from jaxops.layers.layer import WORD, Shape
+from jaxops.core.post_ops import PostOps
+from jaxops.layers.geometry import WORD, Shape, operand_shape
+from jaxops.layers.kernels.requantizing import emit_requantizing
 from layouts import Layout
 
 
@@ -60,14 +62,14 @@ class Tensor(NamedTuple):
 
     def as_words(self) -> Tensor:
         """8-bit data whose channels lie side by side in fours, with each four as one channel."""
-        batch, channel, rows, columns = self.strides
+        batch, channel, *others = self.strides
         if channel.block > 1:
             channel = Stride(channel.block // WORD, channel.between_blocks // WORD, 1)
-        batch, rows, columns = (
+        batch, *others = (
             Stride(each.block, each.between_blocks // WORD, each.within_block // WORD)
-            for each in (batch, rows, columns)
+            for each in (batch, *others)
         )
-        return Tensor(self.start.to(I32), (batch, channel, rows, columns), self.channels // WORD)
+        return Tensor(self.start.to(I32), (batch, channel, *others), self.channels // WORD)
 
     def at(self, index: Sequence[Index]) -> Pointer:
         pointer = self.start
@@ -75,8 +77,9 @@ class Tensor(NamedTuple):
             pointer += stride.offset(position)
         return pointer
 
-    def pixel_offset(self, rows: Index, columns: Index) -> Index:
-        return self.strides[2].offset(rows) + self.strides[3].offset(columns)
+    def pixel_offset(self, *position: Index) -> Index:
+        """Along the last few axes."""
+        return sum(map(Stride.offset, self.strides[-len(position) :], position))
 
     def load(self, index: Sequence[Index], lanes: int) -> Value:
         """Consecutive channels. Those past the last are zero."""
@@ -100,3 +103,35 @@ class Tensor(NamedTuple):
     def _present(self, channel: Index, lanes: int) -> Value:
         code = self.start.code
         return code.vector(range(lanes), I32) < code.value(self.channels - channel).resized(I32)
+
+
+class Steps:
+    """Loads or post-ops, with the operands that they broadcast against an array in `layout`."""
+
+    def __init__(
+        self, steps: PostOps, starts: Sequence[Pointer], shapes: Sequence[Shape], layout: Layout
+    ) -> None:
+        self._steps = steps
+        self._operands = [
+            (Tensor.of(start, shape, layout, operand_shape(shape, layout)), shape[1] > 1)
+            for start, shape in zip(starts, shapes, strict=True)
+        ]
+
+    def apply(self, channels: Value, index: Sequence[Index]) -> Value:
+        lanes = channels.lanes or 1
+        operands = [
+            each.load(index, lanes) if varies else each.at(index).load() for each, varies in self._operands
+        ]
+        return emit_requantizing(self._steps, [channels, *operands])
+
+
+def moved(index: Sequence[Index], *steps: Index) -> list[Index]:
+    """`index` with `steps` added along its last axes."""
+    kept = len(index) - len(steps)
+    return [*index[:kept], *(at + step for at, step in zip(index[kept:], steps, strict=True))]
+
+
+def unraveled(number: Index, lengths: Sequence[int]) -> list[Index]:
+    """The index of the element with this number, in an array of these lengths."""
+    first, *others = (number // math.prod(lengths[axis + 1 :]) for axis in range(len(lengths)))
+    return [first, *(each % length for each, length in zip(others, lengths[1:], strict=True))]

@@ -10,13 +10,13 @@ from jaxops.codegen.constants import Constants
 from jaxops.codegen.function import Index
 from jaxops.codegen.values import F32, Pointer, Value, minimum, multiply_add
 from jaxops.core.counts import ceil_div, power_of_two_within
+from jaxops.layers.geometry import LANES
 from jaxops.layers.kernels.contrast import Contrast, contrast_bytes
 from jaxops.layers.kernels.direct import dense_tile
 from jaxops.layers.kernels.plan import Plan
 from jaxops.layers.kernels.products import Upcoming, sum_products, weight_vectors
 from jaxops.layers.kernels.results import Results
 from jaxops.layers.kernels.tensor import Stride, Tensor
-from jaxops.layers.layer import LANES
 from jaxops.layers.weights import winograd_matrices
 
 
@@ -28,7 +28,7 @@ def _position_strides(plan: Plan) -> tuple[int, int]:
 
 
 def winograd_bytes(plan: Plan) -> int:
-    side = plan.layer.winograd
+    side = plan.winograd
     if not side:
         return 0
     return 64 * ceil_div(4 * (side + 2) ** 2 * sum(_position_strides(plan)) + contrast_bytes(plan), 64)
@@ -40,7 +40,7 @@ class Winograd:
     def __init__(
         self, plan: Plan, constants: Constants, staged: Tensor, weights: Sequence[Pointer], memory: Pointer
     ) -> None:
-        self._plan, self._constants, self._staged, self._side = plan, constants, staged, plan.layer.winograd
+        self._plan, self._constants, self._staged, self._side = plan, constants, staged, plan.winograd
         self._plain_weights, self._weights = weights
         self._positions = (self._side + 2) ** 2
         self._input_stride, self._product_stride = _position_strides(plan)
@@ -131,7 +131,7 @@ class Winograd:
                 inputs = self._inputs + (position * self._input_stride + tile * block)
                 products = self._products + (position * self._product_stride + tile * plan.vectors * lanes)
                 for number, total in enumerate(
-                    sum_products(inputs, pixels, offsets, channels, weights, lanes, upcoming)
+                    sum_products(inputs, pixels, offsets, channels, weights, lanes, upcoming, plan.dot)
                 ):
                     (products + number * lanes).store(total)
 

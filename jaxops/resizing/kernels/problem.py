@@ -9,11 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxops.codegen.conversions import convert
-from jaxops.codegen.values import BOOL, F32, F64, Value, unsigned
+from jaxops.codegen.conversions import clamp_to, convert
+from jaxops.codegen.values import BOOL, F32, F64, Value, intrinsic, unsigned
 from jaxops.core.casting import is_float, is_integer
 from jaxops.core.post_ops import PostOps
-from jaxops.resizing.resampling import Resampling, TabledPass
+from jaxops.resizing.resampling import Resampling, Rounding, TabledPass
 
 _MAX_PASSES = 3  # with more, neighbouring tiles would redo too much of each other's work
 _MAX_FLOAT32_TAPS = 512  # longer sums lose too many bits
@@ -128,3 +128,12 @@ class Problem:
         shape = (1,) * (len(self.shape) - len(shape)) + shape
         start = self.inner_axes.start
         return shape[:start] + self.shape[start:] if set(shape[start:]) - {1} else shape
+
+
+def round_sums(sums: Value, rounding: Rounding) -> Value:
+    """As `definition.round_sums`."""
+    if sums.dtype.kind == "f":
+        sums = intrinsic("round", sums * 2.0**-rounding.shift)
+    elif rounding.shift:
+        sums = (sums + (1 << rounding.shift - 1)) >> rounding.shift
+    return sums if rounding.saturate_to is None else clamp_to(sums, rounding.saturate_to)

@@ -5,6 +5,8 @@ A kernel is `void kernel(i64* buffers, i8* constants, i8* scratch, i64 first_tas
 """
 
 import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -41,6 +43,11 @@ class KernelWriter:
 
     def input(self, index: int, dtype: np.dtype) -> Pointer:
         return Pointer(self.code, self._buffer(1 + index, dtype).name, dtype, read_only=True)
+
+    def inputs(self, *groups: Sequence[np.dtype]) -> list[list[Pointer]]:
+        """All of the inputs, in groups."""
+        numbers = itertools.count()
+        return [[self.input(next(numbers), dtype) for dtype in dtypes] for dtypes in groups]
 
     def finish(self) -> Kernel:
         return Kernel(self.target, str(self.code.module), self.constants.pack(), self._schedule)

@@ -14,7 +14,9 @@ from tests.fusion_rules.checks import (
     floats,
     gradient,
     integers,
+    kind_of,
     max_pool,
+    own_equations,
     positive,
     refused,
     resized,
@@ -163,8 +165,8 @@ def test_a_broadcast_operand_is_never_materialised(operand, backend):
         return jnp.maximum(y, operand(b, y))
 
     check(fn, X, floats(3), tolerance=1e-2)
-    *others, fused = jax.make_jaxpr(optimize(fn))(X, floats(3)).eqns
-    assert fused.primitive.name == "fused_resize"
+    *others, fused = own_equations(jax.make_jaxpr(optimize(fn))(X, floats(3)))
+    assert kind_of(fused) == "fused_resize"
     assert all(var.aval.size <= 3 for eqn in others for var in eqn.outvars)
 
 
@@ -364,4 +366,4 @@ def test_optimizing_twice_extends_the_kernel(backend):
 
     check(fn, X)
     (fused,) = equations(fn, X, name="fused_resize")
-    assert repr(fused.params["post_ops"]) == "[mul, add, tanh]"
+    assert repr(fused.params["op"].post_ops) == "[mul, add, tanh]"

@@ -7,6 +7,7 @@ import numpy as np
 import jaxops
 from fusion_rules import explain
 from fusion_rules.graph.equations import nested_equations
+from tests.fusion_rules.checks import kind_of
 
 
 def noise(*shape, seed=0):
@@ -80,5 +81,9 @@ def all_equations(fn, *args):
     return list(nested_equations(jax.make_jaxpr(fn)(*args).jaxpr))
 
 
+def fused_layers(fn, *args):
+    return [eqn.params["op"] for eqn in all_equations(fn, *args) if kind_of(eqn) == "layer"]
+
+
 def kernels(fn, *args):
-    return [eqn.params["layer"] for eqn in all_equations(fn, *args) if eqn.primitive.name == "layer"]
+    return [op.anchor for op in fused_layers(fn, *args)]

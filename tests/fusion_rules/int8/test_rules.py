@@ -9,7 +9,7 @@ import jaxops
 from fusion_rules import DEFAULT_RULES, explain, optimize
 from jaxops import QParams, QTensor
 from tests.fusion_rules.checks import applied, check, conv, floats, integers, positive
-from tests.fusion_rules.int8.networks import kernels
+from tests.fusion_rules.int8.networks import fused_layers, kernels
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="int8 kernels run on a CPU")
 
@@ -71,7 +71,7 @@ def test_requantizing_lands_at_most_one_step_away_and_rarely(activation, params)
     difference = abs(jax.jit(optimize(fn))(DATA).astype(int) - fn(DATA))
     assert difference.max() <= 1 and difference.mean() < 0.003
     assert "fold-requantize" in applied(explain(fn, DATA))
-    assert [each.post_ops.dtype for each in kernels(optimize(fn), DATA)] == [params.dtype]
+    assert [each.post_ops.dtype for each in fused_layers(optimize(fn), DATA)] == [params.dtype]
 
 
 def test_inside_shard_map():

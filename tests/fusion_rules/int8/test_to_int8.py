@@ -31,7 +31,7 @@ def quantized(name):
 def test_every_layer_runs_in_int8_and_stays_close(name):
     fast, x = quantized(name), images(3)
     assert 1e-4 < relative_error(fast(x), getattr(networks, name)(x)) < 0.05
-    assert all(layer.is_integer for layer in kernels(fast, x) if layer.kind != "sum")
+    assert all(layer.is_integer for layer in kernels(fast, x) if layer.weights or layer.reduction != "sum")
     assert not {"conv_general_dilated", "dot_general"} & {
         e.primitive.name for e in networks.all_equations(fast, x)
     }
@@ -68,7 +68,7 @@ def test_channels_first():
     fn, x = functools.partial(networks.residual, order="NCHW"), images(order="NCHW")
     fast = to_int8(optimize(fn), batches("NCHW"))
     assert relative_error(fast(x), fn(x)) < 0.05
-    assert all(layer.is_integer for layer in kernels(fast, x) if layer.kind != "sum")
+    assert all(layer.is_integer for layer in kernels(fast, x) if layer.weights or layer.reduction != "sum")
 
 
 def test_bfloat16_keeps_its_dtype():

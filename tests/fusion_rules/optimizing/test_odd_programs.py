@@ -68,7 +68,7 @@ def test_a_long_step_does_not_take_a_group_past_the_limit():
         return functools.reduce(lambda y, _: jax.nn.gelu(y), range(40), jnp.tanh(jaxops.resize(x, 99)))
 
     (fused,) = equations(fn, floats(50), name="fused_resize")
-    assert MAX_STEPS - 16 < len(fused.params["post_ops"].steps) <= MAX_STEPS
+    assert MAX_STEPS - 16 < len(fused.params["op"].post_ops.steps) <= MAX_STEPS
 
 
 def test_a_divisor_that_arrives_at_run_time_may_be_zero():

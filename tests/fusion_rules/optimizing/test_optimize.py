@@ -127,7 +127,7 @@ def test_name_scopes_are_kept():
     names = {
         str(eqn.source_info.name_stack)
         for eqn in equations(jax.named_scope("model")(inner), X)
-        if eqn.primitive.name in ("fused_resize", "conv_general_dilated")
+        if eqn.primitive.name in ("fused", "conv_general_dilated")
     }
     assert names == {"model/jit(inner)/layer"}
 

@@ -145,7 +145,7 @@ def test_a_causal_filter_sees_nothing_of_later_rows():
 
 def test_precision_rules_out_winograd_and_reaches_an_exported_layer():
     fn = functools.partial(conv, w=WIDE_WEIGHTS, precision="highest")
-    assert not equations(fn, WIDE, name="layer")[0].params["layer"].winograd
+    assert equations(fn, WIDE, name="layer")[0].params["op"].anchor.weight_arrays == ("blocks",)
     assert "HIGHEST" in jax.export.export(jax.jit(optimize(fn)), platforms=["cuda"])(WIDE).mlir_module()
     with jax.default_matmul_precision("float32"):
         assert "use-winograd" not in applied(explain(functools.partial(conv, w=WIDE_WEIGHTS), WIDE))

@@ -13,7 +13,7 @@ import pytest
 
 import jaxops
 import layouts
-from fusion_rules import explain, optimize
+from fusion_rules import DEFAULT_RULES, explain, optimize
 from jaxops import QParams, QTensor
 from tests.fusion_rules.checks import conv, gradient
 
@@ -199,3 +199,26 @@ def test_a_random_program(seed):
                 pairs.append((gradient(optimize(program), *args), gradients))
         for actual, expected in zip(*map(jax.tree.leaves, zip(*pairs, strict=True)), strict=True):
             assert share_that_differs(actual, expected, 1e-4 if dtype == "float32" else 6e-2) <= 0.01, report
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_explain_lists_the_kernels_that_are_lowered(seed):
+    """On arrays large enough for every kind of kernel. The rerun for a NaN is a second program."""
+    shape = (2, 32, 33, [3, 20][seed % 2])
+    args = jax.ShapeDtypeStruct(shape, "float32"), jax.ShapeDtypeStruct(shape, "uint8")
+    assert_explained_as_lowered(optimize(Program(seed), rules=DEFAULT_RULES.without("keep-nan")), *args)
+
+
+@pytest.mark.parametrize("count", [1, 52])
+def test_explain_lists_independent_quantizes(count):
+    def fn(x):
+        return [jaxops.quantize(x, QParams(1.0 + each)) for each in range(count)]
+
+    assert_explained_as_lowered(optimize(fn), jax.ShapeDtypeStruct((2, 20, 32, 33), "float32"))
+
+
+def assert_explained_as_lowered(fast, *args):
+    lowered = jax.jit(fast).lower(*args).compiler_ir("hlo").as_hlo_text()
+    report = explain(fast, *args)
+    kernels = sum(op.runs_as.startswith("a generated kernel") for op in report.ops)
+    assert kernels == lowered.count('custom_call_target="jaxops'), report

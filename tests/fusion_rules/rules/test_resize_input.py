@@ -13,6 +13,7 @@ from tests.fusion_rules.checks import (
     equations,
     floats,
     integers,
+    kind_of,
     primitives,
     refused,
     resized,
@@ -36,7 +37,7 @@ def test_the_kernel_reads_the_bytes(name, method, backend):
         return jax.image.resize(BEFORE[name](photos), (2, 9, 11, 3), method)
 
     assert check(fn, PHOTOS).ops_after == 1
-    (eqn,) = [each for each in equations(fn, PHOTOS) if "resize" in each.primitive.name]
+    (eqn,) = [each for each in equations(fn, PHOTOS) if "resize" in kind_of(each)]
     assert eqn.invars[0].aval.dtype == "uint8"
     assert len(primitives(fn, PHOTOS)) == 1
 

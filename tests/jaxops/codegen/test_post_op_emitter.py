@@ -12,10 +12,10 @@ from jax import lax
 
 from jaxops.codegen.targets import host_target
 from jaxops.core.post_ops import PostOps
-from jaxops.resizing.fused_resize import fused_resize
+from jaxops.resizing.anchor import Resize
 from jaxops.resizing.kernels.cpu.kernel import resize_kernel
-from jaxops.resizing.lowering import why_not_post_op
 from jaxops.resizing.resize import plan_resize
+from jaxops.runtime.fused import Fused, why_not_post_op
 from tests.jaxops.resizing.kernels.problems import post_ops_of, resize_problem
 
 SPECIAL = [
@@ -52,9 +52,9 @@ def in_kernel(function, x, *operands):
     """`function(x, *operands)`, as the post-ops of a resize that only repeats `x`."""
     resampling = plan_resize((1, x.size), x.dtype, 2, None, 0, "nearest", True, False, None)
     original = jax.make_jaxpr(function)(np.stack([x, x]), *(each[None] for each in operands))
-    assert why_not_post_op(PostOps.from_jaxpr(original)) is None
-    arrays = (each[None] for each in (x, *operands))
-    return np.asarray(fused_resize(*arrays, resampling=resampling, backend="auto", original=original))[1]
+    post_ops = PostOps.from_jaxpr(original)
+    assert why_not_post_op(post_ops) is None
+    return np.asarray(Fused(Resize(resampling), post_ops)(*(each[None] for each in (x, *operands))))[1]
 
 
 def extremes(dtype):

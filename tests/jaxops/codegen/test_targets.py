@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 
 from jaxops.codegen import compiler, targets
+from jaxops.codegen.dots import dot_for
 from jaxops.elementwise.kernel import elementwise_kernel
 from jaxops.layers.kernels.kernel import layer_kernel
+from jaxops.layers.weights import WinogradBlocks
 from jaxops.reordering.boxes import boxes
 from jaxops.reordering.kernel import reorder_kernel
 from jaxops.resizing.kernels.cpu.kernel import resize_kernel, write_kernel
 from jaxops.resizing.kernels.cpu.plan import candidate_plans
 from layouts import Layout
-from tests.jaxops.layers.kernels import test_floats, test_integers
+from tests.jaxops.layers.problems import SAME_3X3, make_layer, make_problem
 from tests.jaxops.resizing.kernels.problems import post_ops_of, resize_problem
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -37,13 +39,12 @@ PROCESSORS = {
 
 def kernels(target):
     """A float32 layer, an int8 layer, and then the other kinds."""
-    dense = "convolution", (1, 32, 14, 14), 32, test_floats.SAME_3X3
-    for make_layer in (test_floats.make_layer, test_integers.make_layer):
-        yield layer_kernel(make_layer(*dense), target)
-    for make_layer in (test_floats.make_layer, test_integers.make_layer):
-        yield layer_kernel(make_layer(*dense, groups=32), target)
-        yield layer_kernel(make_layer("max", *dense[1:]), target)
-    yield layer_kernel(test_floats.make_layer(*dense, winograd=4), target)
+    dense = "convolution", (1, 32, 14, 14), 32, SAME_3X3
+    layers = [make_layer(*dense, dtype) for dtype in ("float32", "uint8")]
+    for dtype in ("float32", "uint8"):
+        layers += [make_layer(*dense, dtype, groups=32), make_layer("max", *dense[1:], dtype)]
+    for layer in (*layers, make_layer(*dense, "float32", weights=WinogradBlocks())):
+        yield layer_kernel(make_problem(layer), target)
     yield resize_kernel(resize_problem(np.zeros((480, 640, 3), "uint8"), (224, 224), (0, 1)), target)
     for dtype in ("uint8", "bfloat16", "float16", "float64"):
         problem = resize_problem(np.zeros((19, 50, 3), dtype), (23, 37), (0, 1))
@@ -99,4 +100,4 @@ def test_arms_dot_product_is_detected(monkeypatch, tmp_path, triple, cpu_info, d
     monkeypatch.setattr(targets, "_CPU_INFO", tmp_path / "cpuinfo")
     monkeypatch.setattr(targets, "host_machine", lambda: compiler.Machine(triple, ""))
     monkeypatch.setattr(targets, "host_features", lambda: {"+neon", "+fp-armv8", "+crc", "+lse"})
-    assert targets.host_targets.__wrapped__()["neon"].dots_bytes == dots_bytes
+    assert dot_for(targets.host_targets.__wrapped__()["neon"], np.dtype("int8")).is_emulated != dots_bytes

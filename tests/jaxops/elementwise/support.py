@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import QTensor
-from jaxops.blocked.lowering import MIN_ELEMENTS
-from jaxops.core.backends import current_backend
+from jaxops.runtime.op import MIN_ELEMENTS
 from layouts import Blocked
+from layouts.backends import current_backend
 
 
 def run(function, *arrays):

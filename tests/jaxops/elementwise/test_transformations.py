@@ -10,7 +10,7 @@ import jaxops
 import layouts
 from jaxops import QParams, QTensor
 from jaxops.core.post_ops import PostOps
-from jaxops.resizing.lowering import why_not_post_op
+from jaxops.runtime.fused import why_not_post_op
 from tests.jaxops.elementwise.support import assert_same
 from tests.jaxops.elementwise.test_activations import CASES
 from tests.jaxops.elementwise.test_integers import FORMULAS, PREDICATES

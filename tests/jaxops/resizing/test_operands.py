@@ -41,7 +41,7 @@ def test_a_blocked_resize_is_one_equation(channels):
     jaxpr = jax.make_jaxpr(lambda x: resize(x, scale=2))(
         with_junk(np.ones((1, channels, 4, 4), np.float32), FSV16)
     )
-    assert [eqn.primitive.name for eqn in jaxpr.eqns] == ["resize" if channels == 16 else "fused_resize"]
+    assert [eqn.primitive.name for eqn in jaxpr.eqns] == ["resize" if channels == 16 else "fused"]
 
 
 @pytest.mark.parametrize(

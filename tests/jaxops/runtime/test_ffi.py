@@ -143,6 +143,6 @@ def test_handlers_have_room_for_the_widest_layer():
         return functools.reduce(jax.numpy.maximum, bounds, conv(x * scale, weights))
 
     args = floats(1, 56, 56, 64), floats(1, 1, 1, 64), list(np.asarray(floats(ffi_layout.MAX_BUFFERS, 64)))
-    (equation,) = (each for each in all_equations(optimize(layer), *args) if each.primitive.name == "layer")
+    (equation,) = (each for each in all_equations(optimize(layer), *args) if each.primitive.name == "fused")
     assert len(equation.invars) + 1 == ffi_layout.MAX_BUFFERS
     assert_close(jax.jit(optimize(layer))(*args), jax.jit(layer)(*args))

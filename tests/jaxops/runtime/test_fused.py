@@ -7,7 +7,8 @@ from jax.test_util import check_grads
 
 import jaxops
 from jaxops.core.post_ops import NotElementwise, PostOps
-from jaxops.resizing.fused_resize import fused_resize
+from jaxops.resizing.anchor import Resize
+from jaxops.runtime.fused import Fused
 
 
 def resize(x):
@@ -20,8 +21,8 @@ def post_ops(y, scale, skip):
 
 def fused(x, *operands, backend):
     (eqn,) = jax.make_jaxpr(resize)(x).eqns
-    original = jax.make_jaxpr(post_ops)(eqn.outvars[0].aval, *operands)
-    return fused_resize(x, *operands, resampling=eqn.params["resampling"], backend=backend, original=original)
+    steps = PostOps.from_jaxpr(jax.make_jaxpr(post_ops)(eqn.outvars[0].aval, *operands))
+    return Fused(Resize(eqn.params["resampling"]), steps, backend=backend)(x, *operands)
 
 
 @pytest.fixture

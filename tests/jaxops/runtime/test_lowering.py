@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
+from fusion_rules import optimize
 from jaxops.runtime import platforms
 from layouts import pack, reorder, unpack
 from tests.layouts.oracle import with_junk
@@ -49,7 +50,7 @@ PROGRAMS = {
     "a chain shares one kernel": (lambda x, b: jaxops.add(relu(jaxops.multiply(b, X[0, :, :1, :1])), b), 1),
     "an intermediate that is an output": (lambda x, b: (y := relu(b), jaxops.add(y, y)), 2),
     "two passes": (lambda x, b: unpack(relu(b)), 2),
-    "around a resize": (lambda x, b: unpack(jaxops.resize(packed(x), scale=2, mode="nearest")), 3),
+    "around a resize": (lambda x, b: unpack(jaxops.resize(packed(x), scale=2, mode="nearest")), 2),
     "reorders that cancel": (lambda x, b: unpack(packed(x)), 0),
     "three passes": (lambda x, b: unpack(relu(packed(x))), 0),
     "two reordered operands": (
@@ -60,7 +61,7 @@ PROGRAMS = {
     "no element moves": (lambda x, b: pack(x, "bfyx", "bfyx"), 0),
     "plain data": (lambda x, b: relu(x), 0),
     "quantizing plain data": (lambda x, b: jaxops.quantize(x, jaxops.QParams(2.0)), 1),
-    "a round trip": (lambda x, b: jaxops.dequantize(jaxops.quantize(x, jaxops.QParams(2.0))), 0),
+    "a round trip": (lambda x, b: jaxops.dequantize(jaxops.quantize(x, jaxops.QParams(2.0))), 1),
     "few channels last": (
         lambda x, b: jaxops.quantize(x.reshape(-1, 3), jaxops.QParams([1, 2, 3], axis=1)),
         0,
@@ -73,6 +74,20 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_kernels_never_take_more_passes_than_pay(name):
     function, kernels = PROGRAMS[name]
+    assert check(optimize(function), X, BLOCKED) == kernels
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x, b: jaxops.quantize(x, jaxops.QParams(2.0)), 1),
+        (lambda x, b: jaxops.quantize(relu(x * 2), jaxops.QParams(2.0)), 0),
+        (lambda x, b: relu(packed(x * 2)), 0),
+        (lambda x, b: unpack(relu(b)), 2),
+        (lambda x, b: [jaxops.quantize(x, jaxops.QParams(1.0 + n)) for n in range(52)], 52),
+    ],
+)
+def test_under_plain_jit_an_op_gets_a_kernel_if_its_data_is_in_memory(function, kernels):
     assert check(function, X, BLOCKED) == kernels
 
 
@@ -118,3 +133,4 @@ def test_random_programs_equal_their_definitions(steps):
         return unpack(values[-1]), values[-2]
 
     check(program, X[::-1], BLOCKED)
+    check(optimize(program), X[::-1], BLOCKED)

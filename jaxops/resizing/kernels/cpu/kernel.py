@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from jaxops.codegen.conversions import round_sums, saturating_cast
+from jaxops.codegen.conversions import saturating_cast
 from jaxops.codegen.function import Index
 from jaxops.codegen.post_op_emitter import emit_post_ops
 from jaxops.codegen.targets import Target
@@ -13,7 +13,7 @@ from jaxops.resizing.kernels.cpu.operands import operand_loader
 from jaxops.resizing.kernels.cpu.plan import Plan, best_plan
 from jaxops.resizing.kernels.cpu.tile import Phase, PhaseJob, Span, Store, View
 from jaxops.resizing.kernels.grid import Axis
-from jaxops.resizing.kernels.problem import Problem
+from jaxops.resizing.kernels.problem import Problem, round_sums
 from jaxops.runtime.cpu.calls import Kernel, KernelWriter
 from jaxops.runtime.cpu.schedule import Schedule
 

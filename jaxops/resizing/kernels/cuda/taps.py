@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxops.codegen.conversions import round_sums
 from jaxops.codegen.function import Index
 from jaxops.codegen.values import F32, I32, U8, U16, U32, Value, multiply_add, select
 from jaxops.core.counts import ceil_div
 from jaxops.resizing.kernels.cuda.memory import Lanes, load_aligned
 from jaxops.resizing.kernels.grid import Axis
-from jaxops.resizing.kernels.problem import Problem
+from jaxops.resizing.kernels.problem import Problem, round_sums
 from jaxops.runtime.cuda.device import VECTOR_BYTES, KernelWriter
 
 # The samples under the tap whose number is the sum of these terms.

@@ -14,6 +14,7 @@ from tests.fusion_rules.checks import (
     floats,
     gradient,
     integers,
+    kind_of,
     max_pool,
     refused,
     resized,
@@ -115,7 +116,7 @@ def test_the_op_runs_on_integers(name):
     report = check(fn, Q, tolerance=1e-6)
     if name != "strided slice":
         assert "move-dequantize" in applied(report) and not refused(report)
-    found = [eqn for eqn in equations(fn, Q) if eqn.primitive.name.removeprefix("fused_") == primitive]
+    found = [eqn for eqn in equations(fn, Q) if kind_of(eqn).removeprefix("fused_") == primitive]
     dtypes = {
         eqn.invars[0].aval.dtype
         for eqn in found

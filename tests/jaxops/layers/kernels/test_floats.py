@@ -12,17 +12,23 @@ from jax import lax
 
 from jaxops.codegen import compiler
 from jaxops.codegen.targets import TARGETS, host_target, host_targets
-from jaxops.core.post_ops import PostOps
-from jaxops.layers.definition import as_operand, compute
-from jaxops.layers.kernels.kernel import as_one_row, layer_kernel, write_kernel
-from jaxops.layers.kernels.plan import best_plan
-from jaxops.layers.layer import Layer, Slide
-from jaxops.layers.primitive import apply_layer
-from jaxops.layers.weights import pack_weights
+from jaxops.layers.geometry import Slide, as_operand
+from jaxops.layers.kernels.kernel import layer_kernel
+from jaxops.layers.weights import WinogradBlocks
 from layouts import Layout
 from layouts.definition import real_lanes, to_logical, to_physical
-from tests.jaxops.resizing.kernels.problems import post_ops_of
-from tests.jaxops.runtime.guarded import run_guarded
+from tests.jaxops.layers import problems
+from tests.jaxops.layers.problems import (
+    IN_3D,
+    SAME_3X3,
+    as_op,
+    filter_shape,
+    guarded,
+    has_inputs,
+    kernel_in_small_boxes,
+    make_problem,
+    packed,
+)
 
 VECTOR_LAYOUTS = [
     "byxf",
@@ -33,51 +39,50 @@ VECTOR_LAYOUTS = [
     "bs_fs_yx_bsv16_fsv16",
 ]
 POST_OPS = [lambda y, other: jnp.maximum(y + other, 0), lambda y, other: jax.nn.silu(y) * other]
-SAME_3X3 = (Slide(3, 1, 1, 1, 1),) * 2
+KINDS = [["dense", "dense", "matmul"], ["grouped"], ["depthwise"], ["max", "min", "sum"]]
 each_target = pytest.mark.parametrize("target", host_targets().values(), ids=list(host_targets()))
 
 
 def make_layer(kind, shape, features, slides, source="b_fs_yx_fsv16", target=None, dtype="float32", **fields):
-    dtype = jnp.dtype(dtype)
-    layouts = Layout(source), Layout(target or source)
-    return Layer(kind, shape, features, slides, dtype, PostOps((dtype,)), *layouts, **fields)
+    return problems.make_layer(kind, shape, features, slides, dtype, source, target or source, **fields)
 
 
 class Case:
     """A layer with random data, its arguments, and what lax makes of them."""
 
-    def __init__(self, layer, post_op=None, holes=False):
+    def __init__(self, layer, post_op=None, operand_shapes=(), is_gated=False, holes=False):
         rng, self.layer = np.random.default_rng(0), layer
+        self.problem = make_problem(layer, post_op, operand_shapes, is_gated)
 
-        def noise(*shape):
-            return rng.standard_normal(shape).astype(layer.input_dtype)
+        def noise(shape):
+            return rng.standard_normal(shape).astype(layer.dtype)
 
-        x, scale = noise(*layer.shape), noise(*layer.shape[:2])
+        x, weights = noise(layer.shape), noise(filter_shape(layer))
         if holes:
             x.flat[[0, x.size // 2]] = np.nan, np.inf
-        weights = noise(layer.features, layer.terms // layer.taps, *(each.size for each in layer.slides))
-        operands = [noise(*shape) for shape in layer.operand_shapes]
+        gates, operands = list(map(noise, self.problem.load_shapes)), list(map(noise, operand_shapes))
         data = to_physical(x, layer.source)
         if (mask := real_lanes(layer.source, layer.shape)) is not None:
             data = np.where(mask, data, np.asarray(np.nan, x.dtype))
-        ordered = weights if layer.weights_order == "OIHW" else weights.transpose(2, 3, 1, 0)
         self.arguments = [
             data,
-            *(pack_weights(layer, ordered) if layer.kind == "convolution" else ()),
-            *[scale] * layer.is_scaled,
+            *packed(layer, weights),
+            *(as_operand(each, layer.source) for each in gates),
             *(as_operand(each, layer.target) for each in operands),
         ]
         with jax.enable_x64(True):
-            x, scale, weights, *operands = (each.astype(float) for each in (x, scale, weights, *operands))
-            result = self._by_lax(x * scale[..., None, None] if layer.is_scaled else x, weights)
+            x, weights, *operands = (each.astype(float) for each in (x, weights, *operands))
+            result = self._by_lax(x * gates[0].astype(float) if gates else x, weights)
             self.expected = np.asarray(post_op(result, *operands) if post_op else result)
 
     def _by_lax(self, x, weights):
         layer = self.layer
         sizes, strides, dilations, *padding = zip(*layer.slides, strict=True)
-        start, reducer = {"max": (-np.inf, lax.max), "min": (np.inf, lax.min)}.get(layer.kind, (0.0, lax.add))
+        start, reducer = {"max": (-np.inf, lax.max), "min": (np.inf, lax.min), "sum": (0.0, lax.add)}[
+            layer.reduction
+        ]
         x = lax.pad(x, start, [(0, 0, 0)] * 2 + [(*pair, 0) for pair in zip(*padding, strict=True)])
-        if layer.kind == "convolution":
+        if layer.weights:
             # XLA's own grouped convolution spreads a NaN to other groups.
             pairs = zip(
                 np.split(np.asarray(x), layer.groups, 1), np.split(weights, layer.groups), strict=True
@@ -92,22 +97,20 @@ class Case:
     def check(self, physical):
         layer = self.layer
         actual = np.asarray(to_logical(physical, layer.target, layer.output_shape), float)
-        tolerance = 5e-6 if layer.input_dtype == np.float32 else 3e-2
+        tolerance = 5e-6 if layer.dtype == np.float32 else 3e-2
         np.testing.assert_allclose(
             actual, self.expected, rtol=tolerance, atol=3 * tolerance * layer.terms**0.5
         )
 
     def check_kernel(self, kernel):
-        layer = self.layer
-        shape, real = (
-            layer.target.physical_shape(layer.output_shape),
-            real_lanes(layer.target, layer.output_shape),
-        )
-        self.check(run_guarded(kernel, shape, layer.post_ops.dtype, *self.arguments, defined=real))
+        self.check(guarded(self.problem, kernel)(*self.arguments))
+
+    def check_on(self, target):
+        self.check_kernel(layer_kernel(self.problem, target))
 
 
 @st.composite
-def cases(draw, kinds):
+def cases(draw, kinds, rank=2):
     def one_of(*options):
         return draw(st.sampled_from(options))
 
@@ -125,57 +128,57 @@ def cases(draw, kinds):
     if kind == "grouped":
         groups = one_of(2, 3, 8)
         channels, features = groups * one_of(1, 2, 4, 16), groups * one_of(2, 3, 4, 16, 32)
-    elif kind != "dense":
+    elif kind not in ("dense", "matmul"):
         groups, features = channels if kind == "depthwise" else 1, channels
-    slides = one_of((slide(), slide()), (Slide(), Slide()), SAME_3X3)
-    shape = (one_of(1, 2, 3), channels, one_of(1, 4, 9, 14, 23), one_of(1, 7, 16, 37))
+    slides = one_of(tuple(slide() for _ in range(rank)), (Slide(),) * rank, SAME_3X3[:1] * rank)
+    space = one_of(1, 2, 6), one_of(1, 4, 9, 14, 23), one_of(1, 7, 16, 37)
+    names = VECTOR_LAYOUTS if rank == 2 else [IN_3D[each] for each in VECTOR_LAYOUTS[:2]]
     layer = make_layer(
-        kind if kind in ("max", "min", "sum") else "convolution",
-        shape,
+        kind,
+        (one_of(1, 2, 3), channels, *space[-rank:]),
         features,
         slides,
-        target=one_of(*VECTOR_LAYOUTS),
+        one_of(*names),
+        one_of(*names),
         dtype=one_of("float32", "float32", "float32", "bfloat16"),
         groups=groups,
-        weights_order=one_of("OIHW", "HWIO"),
+        outputs_last=one_of(False, True),
     )
-    sources = VECTOR_LAYOUTS if layer.is_lanewise else ["bfyx", *VECTOR_LAYOUTS]
-    assume(
-        0 not in layer.output_shape
-        and all(
-            n + s.before + s.after > 0 and n + min(s[3:]) > 0 for n, s in zip(shape[2:], slides, strict=True)
-        )
-    )
-    post_op = one_of(*POST_OPS)
-    layer = replace(
-        layer,
-        source=Layout(one_of(*sources)),
-        is_scaled=layer.kind == "convolution" and one_of(False, False, True),
-        post_ops=post_ops_of(post_op, layer.input_dtype, layer.input_dtype),
-        operand_shapes=(tuple(one_of(1, length) for length in layer.output_shape),),
-    )
-    return Case(layer, post_op)
+    assume(0 not in layer.output_shape and has_inputs(layer) and layer.multiply_adds < 1e8)
+    if not layer.is_lanewise and one_of(False, False, False, True):
+        layer = replace(layer, source=Layout("bfyx" if rank == 2 else "bfzyx"))
+    operand_shape = tuple(one_of(1, length) for length in layer.output_shape)
+    return Case(layer, one_of(*POST_OPS), (operand_shape,), layer.weights and one_of(False, False, True))
+
+
+def check_some_kernel(case, target, data):
+    if data.draw(st.booleans()):
+        case.check_on(target)
+    else:
+        case.check_kernel(kernel_in_small_boxes(case.problem, target, lambda: data.draw(st.integers(1, 3))))
 
 
 @each_target
-@pytest.mark.parametrize(
-    "kinds", [["dense"], ["grouped"], ["depthwise"], ["max", "min", "sum"]], ids="-".join
-)
+@pytest.mark.parametrize("kinds", KINDS, ids="-".join)
 @settings(max_examples=12)
 @given(data=st.data())
 def test_any_geometry(target, kinds, data):
-    case = data.draw(cases(kinds))
-    plan = best_plan(as_one_row(case.layer), target)
-    lengths = zip(plan.layer.output_shape[2:], plan.pixels, strict=True)
-    box = tuple(min(length, step * data.draw(st.integers(1, 3))) for length, step in lengths)
-    case.check_kernel(write_kernel(data.draw(st.sampled_from([plan, replace(plan, box=box)]))))
+    check_some_kernel(data.draw(cases(kinds)), target, data)
+
+
+@pytest.mark.parametrize("kinds", KINDS, ids="-".join)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_three_spatial_axes(kinds, data):
+    check_some_kernel(data.draw(cases(kinds, rank=3)), host_target(), data)
 
 
 @settings(max_examples=15)
-@given(cases(["dense", "grouped", "depthwise", "max", "sum"]))
-def test_the_equation_and_its_definition(case):
-    case.check(apply_layer(case.layer, *case.arguments))
-    case.check(jax.jit(compute, static_argnums=0)(case.layer, *case.arguments))
+@given(st.sampled_from([2, 2, 3]), st.data())
+def test_the_equation_and_its_definition(rank, data):
+    case = data.draw(cases(["dense", "matmul", "grouped", "depthwise", "max", "sum"], rank))
+    case.check(as_op(case.problem)(*case.arguments))
+    case.check(jax.jit(as_op(case.problem).definition())(*case.arguments))
 
 
 @each_target
@@ -189,11 +192,9 @@ def test_the_equation_and_its_definition(case):
     ],
 )
 def test_winograd(target, tile, shape, features, source, holes):
-    order = "HWIO" if source == "byxf" else "OIHW"
-    layer = make_layer(
-        "convolution", shape, features, SAME_3X3, source, "byxf", winograd=tile, weights_order=order
-    )
-    Case(layer, holes=holes).check_kernel(layer_kernel(layer, target))
+    weights = WinogradBlocks(outputs_last=source == "byxf", tile=tile)
+    layer = make_layer("convolution", shape, features, SAME_3X3, source, "byxf", weights=weights)
+    Case(layer, holes=holes).check_on(target)
 
 
 @pytest.mark.parametrize(
@@ -201,16 +202,17 @@ def test_winograd(target, tile, shape, features, source, holes):
 )
 def test_nan_and_infinity_stay_in_their_windows_and_groups(kind, groups):
     layer = make_layer(kind, (1, 32, 9, 11), 32, SAME_3X3, groups=groups)
-    Case(layer, holes=True).check_kernel(layer_kernel(layer, host_target()))
+    Case(layer, holes=True).check_on(host_target())
 
 
 def test_the_mean_of_a_large_image_is_accurate():
     layer = make_layer("sum", (1, 16, 600, 600), 16, (Slide(600), Slide(600)))
-    result = apply_layer(layer, np.full((1, 1, 600, 600, 16), 0.1, np.float32))
+    result = as_op(make_problem(layer))(np.full((1, 1, 600, 600, 16), 0.1, np.float32))
     np.testing.assert_allclose(result, 0.1 * 600**2, rtol=2e-5)
 
 
-@pytest.mark.parametrize("fields", [{}, {"groups": 32}, {"winograd": 4}])
+@pytest.mark.parametrize("fields", [{}, {"groups": 32}, {"weights": WinogradBlocks()}])
 def test_compiles_for_arm(fields):
-    kernel = layer_kernel(make_layer("convolution", (1, 32, 14, 14), 32, SAME_3X3, **fields), TARGETS["neon"])
+    layer = make_layer("convolution", (1, 32, 14, 14), 32, SAME_3X3, **fields)
+    kernel = layer_kernel(make_problem(layer), TARGETS["neon"])
     assert "\tfmla\t" in compiler.assembly(kernel.source, kernel.target.machine)

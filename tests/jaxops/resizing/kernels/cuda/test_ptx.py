@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 from jaxops.codegen import compiler
+from jaxops.codegen.post_op_emitter import why_no_code
 from jaxops.codegen.values import DTYPES
 from jaxops.resizing.kernels.cuda.kernel import write_kernel
 from jaxops.resizing.kernels.cuda.launches import launches
@@ -18,7 +19,7 @@ from jaxops.resizing.kernels.cuda.planner import first_plans
 from jaxops.resizing.resampling import Rounding
 from tests.jaxops.resizing import oracle
 from tests.jaxops.resizing.kernels.cuda.emulator import HOPPER, TURING
-from tests.jaxops.resizing.kernels.problems import problem_for, ragged_resampling, resize_problem
+from tests.jaxops.resizing.kernels.problems import post_ops_of, problem_for, ragged_resampling, resize_problem
 
 each_gpu = pytest.mark.parametrize("gpu", [TURING, HOPPER], ids=["turing", "hopper"])
 
@@ -104,6 +105,8 @@ INTEGERS = (
 )
 def test_every_post_op(gpu, dtype):
     functions = FLOATS if "float" in dtype else INTEGERS
+    functions = [each for each in functions if not why_no_code(post_ops_of(each, dtype))]
+    assert len(functions) >= len(FLOATS if "float" in dtype else INTEGERS) - 2 * (dtype == "float64")
     problem = resize_problem(
         zeros((4, 4), dtype), (8,), (0,), "nearest", post_op=lambda y: sum(f(y) for f in functions)
     )

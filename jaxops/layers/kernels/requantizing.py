@@ -15,11 +15,8 @@ def emit_requantizing(post_ops: PostOps, inputs: Sequence[Value]) -> Value:
     """As `emit_post_ops`, except that the last product and sum round once."""
 
     def step_of(argument: Argument, name: str) -> Step | None:
-        step = (
-            post_ops.steps[argument - len(inputs)]
-            if isinstance(argument, int) and argument >= len(inputs)
-            else None
-        )
+        is_step = isinstance(argument, int) and argument >= len(inputs)
+        step = post_ops.steps[argument - len(inputs)] if is_step else None  # type: ignore[operator]
         return step if step and step.primitive.name == name else None
 
     def emit(argument: Argument) -> Value:
@@ -31,7 +28,7 @@ def emit_requantizing(post_ops: PostOps, inputs: Sequence[Value]) -> Value:
     if (
         not rounding
         or rounding.dtype != F32
-        or dict(rounding.params)["rounding_method"] != RoundingMethod.TO_NEAREST_EVEN
+        or RoundingMethod.TO_NEAREST_EVEN not in dict(rounding.params).values()
     ):
         return emit_post_ops(post_ops, inputs)
     total = step_of(rounding.arguments[0], "add")
@@ -41,9 +38,8 @@ def emit_requantizing(post_ops: PostOps, inputs: Sequence[Value]) -> Value:
         steps = emit(rounding.arguments[0])
     # NaN becomes 0. With the clamp first, rounding and converting are one instruction.
     limits = np.iinfo(post_ops.dtype)
-    steps = (
-        maximum(select(steps.equals(steps), steps, 0), limits.min)
-        if limits.min
-        else select(steps > 0, steps, 0)
-    )
+    if limits.min:
+        steps = maximum(select(steps.equals(steps), steps, 0), limits.min)
+    else:
+        steps = select(steps > 0, steps, 0)
     return intrinsic("rint", minimum(steps, limits.max)).cast("fptosi", I32).resized(post_ops.dtype)

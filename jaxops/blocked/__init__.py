@@ -1,1 +1,0 @@
-"""Runs reorders and elementwise ops as generated CPU kernels, where XLA is slow: above all on blocks."""
