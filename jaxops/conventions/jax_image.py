@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.conventions import planning, tables
-from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
 from jaxops.core import arguments
-from jaxops.core.arguments import Length
+from jaxops.core.arguments import Length, Shape
 from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
 from jaxops.resizing.primitive import apply_resampling

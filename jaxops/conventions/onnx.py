@@ -12,13 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.conventions import planning, tables
-from jaxops.conventions.planning import Shape
 from jaxops.core import arguments
-from jaxops.core.arguments import Length
+from jaxops.core.arguments import Length, Shape
 from jaxops.core.casting import saturating_cast
 from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
-from jaxops.resizing.filters import Filter
 from jaxops.resizing.limits import require_short
 from jaxops.resizing.primitive import apply_resampling
 from jaxops.resizing.resampling import Pass, Resampling
@@ -236,7 +234,7 @@ def onnx_filtered(
     output_length: Length,
     scale: Any,
     transform: Any,
-    filter: Filter,
+    filter: filters.Filter,
     antialias: bool,
     exclude_outside: bool,
 ) -> TapTable:

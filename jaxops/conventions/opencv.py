@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxops.conventions import planning, tables
 from jaxops.conventions.pillow import pillow_nearest
-from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
 from jaxops.core import arguments
+from jaxops.core.arguments import Shape
 from jaxops.core.casting import is_integer
 from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
@@ -66,18 +66,17 @@ def opencv_resize(
 
 
 def _require_no_dst(dst: Any) -> None:
-    if dst is None:
-        return
     if getattr(dst, "ndim", 0):
         raise TypeError(
             f"dst is an array of shape {tuple(dst.shape)}, but JAX cannot write into one; "
             "pass dst=None, and use the result"
         )
     # OpenCV takes a number here and drops it, which is seldom what its caller meant.
-    raise TypeError(
-        f"{dst=} must be None, as the arguments are (src, dsize, dst, fx, fy, interpolation); "
-        "put None third, or pass fx, fy and interpolation by name"
-    )
+    if dst is not None:
+        raise TypeError(
+            f"{dst=} must be None, as the arguments are (src, dsize, dst, fx, fy, interpolation); "
+            "put None third, or pass fx, fy and interpolation by name"
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

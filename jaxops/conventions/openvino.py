@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops.conventions import pillow, planning, tables
-from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
 from jaxops.core import arguments
-from jaxops.core.arguments import Length
+from jaxops.core.arguments import Length, Shape
 from jaxops.core.casting import is_integer
 from jaxops.core.remembering import remembered
 from jaxops.resizing import filters, operands

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxops.conventions.openvino import checked_pads, plan_interpolate
-from jaxops.conventions.planning import Shape
 from jaxops.core import arguments
-from jaxops.core.arguments import Length
+from jaxops.core.arguments import Length, Shape
 from jaxops.core.remembering import remembered
 from jaxops.resizing import operands
 from jaxops.resizing.resampling import Resampling
@@ -92,9 +91,8 @@ def _converted(
     mode = arguments.choice("mode", mode, _MODES[conversion])
     antialias = arguments.flag("antialias", antialias)
     axes = arguments.distinct_axes("axes", axes, rank)
-    sizes = arguments.counted(
-        "sizes", arguments.lengths("sizes", sizes), len(axes), f"one for each of {axes=}"
-    )
+    sizes = arguments.lengths("sizes", sizes)
+    arguments.counted("sizes", sizes, len(axes), f"one for each of {axes=}")
     pads_begin = _expanded_pads("pads_begin", pads_begin, shape, axes)
     pads_end = _expanded_pads("pads_end", pads_end, shape, axes)
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from jaxops.conventions import planning, tables
 from jaxops.conventions.pillow_reduction import Cells, Reduction, reduced
-from jaxops.conventions.planning import Shape
 from jaxops.conventions.tables import single
 from jaxops.core import arguments
-from jaxops.core.arguments import Length
+from jaxops.core.arguments import Length, Shape
 from jaxops.core.casting import is_integer
 from jaxops.core.remembering import remembered
 from jaxops.resizing import filters
@@ -62,11 +61,8 @@ _FILTERS = {
     "mks2021": _magic_kernel_sharp("mks2021", (-1, 6, -35, 204, -35, 6, -1)),
 }
 # How far Pillow takes each filter to reach. The Magic Kernels end half a pixel inside their whole radius.
-_SUPPORTS = {name: each.radius for name, each in _FILTERS.items()} | {
-    "box": 0.5,
-    "mks2013": 2.5,
-    "mks2021": 4.5,
-}
+_SUPPORTS: dict[str, float] = {name: each.radius for name, each in _FILTERS.items()}
+_SUPPORTS |= {"box": 0.5, "mks2013": 2.5, "mks2021": 4.5}
 _CONSTANTS = dict(enumerate(("nearest", *_FILTERS)))
 _NAMES = {name: name for name in _CONSTANTS.values()}
 
@@ -204,15 +200,16 @@ def _plan(
             reduction = (rows, down), (columns, across)
             box = across.position(left), down.position(upper), across.position(right), down.position(lower)
             shape = (*shape[:rows], len(down.lengths), len(across.lengths), *shape[columns + 1 :])
-    resampling = _resampling(shape, dtype, size, name, box, width_first)
-    return _Plan(reduction, resampling, has_alpha)
+    return _Plan(reduction, _resampling(shape, dtype, size, name, box, width_first), has_alpha)
 
 
 def _resampling(
     shape: Shape, dtype: np.dtype, size: Shape, name: str, box: Box, width_first: bool
 ) -> Resampling:
     rows, columns = planning.image_axes("image", shape)
-    (width, height), (across, down) = size, _spans(box)
+    width, height = size
+    left, upper, right, lower = np.array(box, np.float32)
+    across, down = (float(left), float(right - left)), (float(upper), float(lower - upper))
     axes = [(columns, width, across), (rows, height, down)]
     rows_lost, columns_lost = shape[rows] - height, shape[columns] - width
     if not width_first and rows_lost > max(2 * columns_lost, 0):
@@ -273,11 +270,6 @@ def _checked_box(box: Any, width: int, height: int) -> Box:
             f"{box=} is not a region of the image; keep it in order and within {(0, 0, width, height)}"
         )
     return box
-
-
-def _spans(box: Box) -> tuple[Span, Span]:
-    left, upper, right, lower = np.array(box, np.float32)
-    return (float(left), float(right - left)), (float(upper), float(lower - upper))
 
 
 def pillow_nearest(input_length: int, output_length: int, span: Span, adds_steps: bool) -> TapTable:

@@ -7,12 +7,10 @@ import jax
 import numpy as np
 
 from jaxops.core import arguments
-from jaxops.core.arguments import Length
+from jaxops.core.arguments import Length, Shape
 from jaxops.resizing.dtypes import checked_accumulator
 from jaxops.resizing.limits import require_short
 from jaxops.resizing.resampling import Pass, Resampling
-
-Shape = tuple[Length, ...]
 
 _MAX_SYMBOLIC_DENOMINATOR = 1024
 _MAX_CHANNELS = 4
@@ -85,9 +83,8 @@ def image_axes(name: str, shape: Shape, *, any_channels: bool = False) -> tuple[
     if len(shape) == 2:
         return 0, 1
     channels = shape[-1]
-    if not (any_channels and len(shape) == 3) and not (
-        isinstance(channels, int) and channels <= _MAX_CHANNELS
-    ):
+    has_few_channels = isinstance(channels, int) and channels <= _MAX_CHANNELS
+    if not has_few_channels and not (any_channels and len(shape) == 3):
         raise ValueError(
             f"{name} has shape {shape}, which reads as (..., H, W, C) with {channels} channels, "
             f"but at most {_MAX_CHANNELS} are allowed:"

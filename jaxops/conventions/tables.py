@@ -38,10 +38,7 @@ def double(value: Any) -> TableArray:
     return value if isinstance(value, jax.Array) else np.asarray(value, np.float64)
 
 
-Precision = Callable[[Any], TableArray]
-
-
-def precision(is_double: bool) -> Precision:
+def precision(is_double: bool) -> Callable[[Any], TableArray]:
     return double if is_double else single
 
 

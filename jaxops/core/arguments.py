@@ -15,6 +15,7 @@ from layouts.jax_compat import Tracer
 
 # A length is an int, or a symbolic dimension under jax.export.
 Length = Any
+Shape = tuple[Length, ...]
 
 
 class TracedArgument(TypeError):

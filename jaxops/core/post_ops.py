@@ -1,13 +1,11 @@
 """`PostOps`: a small elementwise program that a kernel applies to each value before storing it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +52,7 @@ class Constant(NamedTuple):
     dtype: np.dtype
 
     @classmethod
-    def of(cls, value: Any, dtype: np.dtype) -> Constant:
+    def of(cls, value: Any, dtype: np.dtype) -> Self:
         return cls(np.asarray(value).astype(dtype).tobytes(), dtype)
 
     @property
@@ -85,14 +83,14 @@ class PostOps:
     result: Argument = 0
 
     @classmethod
-    def from_jaxpr(cls, program: ClosedJaxpr) -> PostOps:
+    def from_jaxpr(cls, program: ClosedJaxpr) -> Self:
         """Flattens a jaxpr with one result. Raises `NotElementwise`."""
         flattener = _Flattener(len(program.in_avals))
         (result,) = flattener.inline(program, range(len(program.in_avals)))
         return cls(tuple(aval.dtype for aval in program.in_avals), tuple(flattener.steps), result)
 
     @classmethod
-    def from_equation(cls, eqn: JaxprEqn) -> PostOps:
+    def from_equation(cls, eqn: JaxprEqn) -> Self:
         """Flattens one equation, whose operands all become inputs. Raises `NotElementwise`."""
         if len(eqn.outvars) != 1:
             raise NotElementwise(f"{eqn.primitive.name} does not have exactly one result")

@@ -187,10 +187,8 @@ def is_relu(kind: str, a: Any = None, b: Any = None) -> bool:
 
 def is_relu6(kind: str, a: Any = None, b: Any = None) -> bool:
     """Whether these arguments of `activation` clamp to [0, 6], however that is spelled."""
-    return Activation(arguments.named("kind", kind, _NAMES), _number("a", a), _number("b", b)).bounds == (
-        0,
-        6,
-    )
+    function = Activation(arguments.named("kind", kind, _NAMES), _number("a", a), _number("b", b))
+    return function.bounds == (0, 6)
 
 
 def _number(name: str, value: Any) -> float | None:

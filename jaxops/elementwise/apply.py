@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.core import arguments
-from jaxops.elementwise.op import Elementwise, Function, Quantization, Traced, takes_operands
+from jaxops.elementwise.op import Elementwise, Function, Traced, takes_operands
 from jaxops.elementwise.operands import PythonInt, as_operand, checked_dtype
 from jaxops.elementwise.primitive import elementwise_p
 from jaxops.quantization.params import QParams, require_params
@@ -63,7 +63,7 @@ def _bind(function: Function, dtype: np.dtype | None, out: QParams | None, *oper
     if isinstance(result, QParams):
         result.check("out" if len(names) > 1 else "params", shape)
     params.append(result.from_end(len(shape)) if isinstance(result, QParams) else None)
-    described = list(map(_described, params))
+    described = [each if each is None or each.is_static else Traced.PARAMS for each in params]
     for each, description in zip(params, described, strict=True):
         if each and takes_operands(description):
             stored += [_along_axis(each.scale, each.axis), _along_axis(each.zero_point, each.axis)]
@@ -111,10 +111,6 @@ def _broadcast_shape(names: Sequence[str], operands: Sequence[Any], layout: Layo
     raise ValueError(
         f"{listed}, which do not broadcast; counting from the last axis, lengths must be equal or 1{logical}"
     )
-
-
-def _described(params: QParams | None) -> Quantization:
-    return params if params is None or params.is_static else Traced.PARAMS
 
 
 def _along_axis(parameter: Any, axis: int | None) -> Any:

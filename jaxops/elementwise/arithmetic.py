@@ -139,9 +139,8 @@ class Arithmetic(Function):
     def on_integers(self, *operands: Integer, dtype: np.dtype) -> jax.Array:
         (a, b), wraps = operands, self.overflow == "wrap"
         if self.name == "divide":
-            return integers.divide(
-                a.astype(dtype), b.astype(dtype), floors=self.rounding != "trunc", wraps=wraps
-            )
+            floors = self.rounding != "trunc"
+            return integers.divide(a.astype(dtype), b.astype(dtype), floors=floors, wraps=wraps)
         if self.scale != 1:
             assert self.rounding
             return scaled_product(a, b, Fraction(self.scale), self.rounding, dtype, wraps)
@@ -154,9 +153,7 @@ class Arithmetic(Function):
         return _FORMULAS[self.name](*operands) if self.name in ("minimum", "maximum") else None
 
 
-@functools.cache
-def _function(name: str, overflow: str) -> Arithmetic:
-    return Arithmetic(name, overflow)
+_function = functools.cache(Arithmetic)
 
 
 def _overflow(value: Any) -> str:
@@ -225,9 +222,8 @@ def multiply(
     """
     if rounding is not None:
         rounding = arguments.choice("rounding", rounding, _ROUNDINGS)
-    return apply(
-        Arithmetic("multiply", _overflow(overflow), _scale(scale), rounding), a, b, dtype=dtype, out=out
-    )
+    function = Arithmetic("multiply", _overflow(overflow), _scale(scale), rounding)
+    return apply(function, a, b, dtype=dtype, out=out)
 
 
 def divide(

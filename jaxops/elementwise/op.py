@@ -28,6 +28,9 @@ class Function(ABC):
     name: str
     operand_names: ClassVar[tuple[str, ...]] = ("x",)
 
+    def __repr__(self) -> str:
+        return self.name
+
     @abstractmethod
     def result(self, *operands: Any, dtype: np.dtype | None, out: QParams | None) -> np.dtype | QParams:
         """The type of the result, given what the caller asked for. Raises if the operands do not suit."""

@@ -1,7 +1,5 @@
 """The kinds of operand that elementwise ops take, and the table that gives the type of their result."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -115,8 +113,7 @@ def result_type(a: Any, b: Any) -> np.dtype:
             value = value()
         if isinstance(value, str | type | np.dtype):
             return OperandType(checked_dtype(name, arguments.as_dtype(name, value)))
-        return type_of(
-            name, value if isinstance(value, QParams | jax.ShapeDtypeStruct) else as_operand(name, value)
-        )
+        is_type = isinstance(value, QParams | jax.ShapeDtypeStruct)
+        return type_of(name, value if is_type else as_operand(name, value))
 
     return promote(described("a", a), described("b", b)).dtype

@@ -33,9 +33,6 @@ class Predicate(Function):
     name: str
     operand_names = ("a", "b")
 
-    def __repr__(self) -> str:
-        return self.name
-
     def result(self, *operands: Any, dtype: Any, out: Any) -> np.dtype:
         types = list(map(type_of, self.operand_names, operands))
         if self.name in _COMPARISONS:

@@ -26,9 +26,6 @@ class Conversion(Function):
 
     name: str
 
-    def __repr__(self) -> str:
-        return self.name
-
     def result(self, *operands: Any, dtype: np.dtype | None, out: QParams | None) -> np.dtype | QParams:
         type_of("x", *operands)
         if dtype is not None and not is_float(dtype):
@@ -120,9 +117,8 @@ class FakeQuantize(Function):
         width, steps = jnp.where(input_low == input_high, 1, input_high - input_low), float(self.levels - 1)
         level = _round_straight_through(exact_quotient(inside - input_low, width) * steps)
         result = level * exact_quotient(output_high - output_low, steps) + output_low
-        return jnp.where(
-            below, output_low, jnp.where(x > jnp.maximum(input_low, input_high), output_high, result)
-        )
+        above = x > jnp.maximum(input_low, input_high)
+        return jnp.where(below, output_low, jnp.where(above, output_high, result))
 
 
 def fake_quantize(

@@ -46,28 +46,7 @@ def scaled_product(
         numerator = operator.mul(*(wrapping_cast(x, np.dtype(np.int32)) for x in (a, b))) * scale.numerator
         result = _rounded_quotient(numerator, scale.denominator, rounding)
         return result.astype(dtype) if wraps else saturating_cast(result, dtype)
-    return _in_limbs(a, b, scale, rounding, dtype, wraps)
 
-
-def _rounded_quotient(n: jax.Array, d: int, rounding: str) -> jax.Array:
-    def floored(x: jax.Array) -> jax.Array:
-        if d.bit_count() == 1:
-            return x >> d.bit_length() - 1
-        return jax.lax.div(jnp.where(x < 0, x - (d - 1), x), np.int32(d))
-
-    if rounding == "floor" or d == 1:
-        return floored(n)
-    if rounding == "trunc":
-        return jax.lax.div(n, np.int32(d))
-    if rounding == "nearest_away" or d % 2:  # an odd denominator gives no ties
-        return jax.lax.div(jnp.where(n < 0, n - d // 2, n + d // 2), np.int32(d))
-    return floored(n + (d // 2 - 1) + (floored(n) & 1))
-
-
-def _in_limbs(
-    a: Integer, b: Integer, scale: Fraction, rounding: str, dtype: np.dtype, wraps: bool
-) -> jax.Array:
-    largest = _largest(a) * _largest(b)
     # The error stays within the `noisy` limbs, and the `exact` ones tell the fractional parts apart.
     noisy, exact = _count(largest), _count(4 * scale.denominator)
     fixed = math.ceil(scale * 2 ** (_BITS * (noisy + exact)))
@@ -90,8 +69,23 @@ def _in_limbs(
 
     # Past 2**70 every non-zero product saturates, and a larger factor could be infinite.
     estimate = (Wide.of(a, size) * Wide.of(b, size)).estimate * min(float(scale), 2.0**70)
-    result = Wide(jnp.where(negative, -magnitude, magnitude), estimate)
-    return result.cast(dtype, wraps, fits_word=largest * scale < 2 ** (8 * size - 1) - 1)
+    signed = Wide(jnp.where(negative, -magnitude, magnitude), estimate)
+    return signed.cast(dtype, wraps, fits_word=largest * scale < 2 ** (8 * size - 1) - 1)
+
+
+def _rounded_quotient(n: jax.Array, d: int, rounding: str) -> jax.Array:
+    def floored(x: jax.Array) -> jax.Array:
+        if d.bit_count() == 1:
+            return x >> d.bit_length() - 1
+        return jax.lax.div(jnp.where(x < 0, x - (d - 1), x), np.int32(d))
+
+    if rounding == "floor" or d == 1:
+        return floored(n)
+    if rounding == "trunc":
+        return jax.lax.div(n, np.int32(d))
+    if rounding == "nearest_away" or d % 2:  # an odd denominator gives no ties
+        return jax.lax.div(jnp.where(n < 0, n - d // 2, n + d // 2), np.int32(d))
+    return floored(n + (d // 2 - 1) + (floored(n) & 1))
 
 
 def _largest(x: Integer) -> int:

@@ -47,9 +47,8 @@ class QTensor:
         return tensor
 
     def _fill(self, values: Any, params: QParams) -> None:
-        vars(self).update(
-            values=values, params=params, _from_start=params.axis is not None and params.axis >= 0
-        )
+        from_start = params.axis is not None and params.axis >= 0
+        vars(self).update(values=values, params=params, _from_start=from_start)
 
     @property
     def shape(self) -> tuple[Any, ...]:
