@@ -81,8 +81,8 @@ def contents(value: Value) -> np.ndarray:
         current = pending[-1]
         if current.data is not None:
             pending.pop()
-        elif twin := current.twin or current.outer:
-            current.data = contents(twin)
+        elif current.twin:
+            current.data = contents(current.twin)
         elif node := current.producer:
             missing = [each for each in node.inputs if each.data is None]
             pending.extend(missing)

@@ -12,16 +12,8 @@ from fusion_rules.graph.primitives import CUSTOM_DERIVATIVES, JITTED_ANCHORS
 from jaxops.core.post_ops import ELEMENTWISE, ElementwiseOp, NotElementwise, PostOps
 from jaxops.resizing.anchor import Resize
 from jaxops.runtime.fused import Fused
-from layouts.jax_compat import (
-    Jaxpr,
-    JaxprEqn,
-    ShapedArray,
-    as_classic,
-    jaxprs_in_params,
-    origin_of,
-    primitives,
-    settings_of,
-)
+from layouts import jax_compat
+from layouts.jax_compat import Jaxpr, JaxprEqn, ShapedArray, jaxprs_in_params, origin_of, settings_of
 
 LIBRARY_FOLDERS = tuple(
     os.path.dirname(package.__file__ or "") + os.sep for package in (jax, jaxops, layouts)
@@ -47,7 +39,7 @@ def _is_one_op(call: JaxprEqn, name: str) -> bool:
     if name in JITTED_ANCHORS:
         return True
     # `jax.jit(jax.grad(lax.div))` is called "div" too, and rules would take it for the primitive.
-    if name in ELEMENTWISE or hasattr(primitives, f"{name}_p"):
+    if name in ELEMENTWISE or hasattr(jax_compat.primitives, f"{name}_p"):
         return False
     post_ops = as_post_ops(call) if is_pure(call) else None
     return post_ops is not None and len(post_ops.steps) > 0
@@ -62,7 +54,7 @@ def nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """The equations of `jaxpr` and of the bodies in it, with a repeated body once."""
     pending, seen = [jaxpr], {jaxpr}
     while pending:
-        eqns = list(map(as_classic, pending.pop().eqns))
+        eqns = list(map(jax_compat.as_classic, pending.pop().eqns))
         yield from eqns
         bodies = dict.fromkeys(body for eqn in eqns for body in jaxprs_in_params(eqn.params))
         unseen = [each for each in bodies if each not in seen]

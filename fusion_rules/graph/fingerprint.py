@@ -16,21 +16,19 @@ def fingerprint(program: ClosedJaxpr) -> Hashable:
     `program.consts` count as inputs. JAX arrays in bodies are held by identity, so a fingerprint is good only
     while its program is alive.
     """
-    return _Fingerprints().of_jaxpr(program.jaxpr)
+    bodies = _Bodies()
+    bodies.number(program.jaxpr)
+    return tuple(bodies.numbers)
 
 
-class _Fingerprints:
+class _Bodies:
     def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}  # of distinct bodies, so that a repeated one appears once
+        self.numbers: dict[Hashable, int] = {}  # of distinct bodies, so that a repeated one appears once
         self._seen: dict[Jaxpr, int] = {}
 
-    def of_jaxpr(self, jaxpr: Jaxpr) -> Hashable:
-        self._number(jaxpr)
-        return tuple(self._numbers)
-
-    def _number(self, jaxpr: Jaxpr) -> int:
+    def number(self, jaxpr: Jaxpr) -> int:
         if jaxpr not in self._seen:
-            self._seen[jaxpr] = self._numbers.setdefault(self._equations(jaxpr), len(self._numbers))
+            self._seen[jaxpr] = self.numbers.setdefault(self._equations(jaxpr), len(self.numbers))
         return self._seen[jaxpr]
 
     def _equations(self, jaxpr: Jaxpr) -> Hashable:
@@ -48,9 +46,9 @@ class _Fingerprints:
 
     def _of_param(self, value: Any) -> Hashable:
         if isinstance(value, ClosedJaxpr):
-            return self._number(value.jaxpr), tuple(map(_of_array, value.consts))
+            return self.number(value.jaxpr), tuple(map(_of_array, value.consts))
         if isinstance(value, Jaxpr):
-            return self._number(value)
+            return self.number(value)
         if isinstance(value, tuple | list):
             return tuple(map(self._of_param, value))
         try:

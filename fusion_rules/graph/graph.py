@@ -37,9 +37,9 @@ class Value:
         self.aval = aval
         self.producer = producer
         self.data = data  # the contents, where they are at hand
-        self.outer: Value | None = None  # for an input of a body, the constant that it always receives
-        self.twin: Value | None = None  # an earlier constant that is derived in the same way
-        self.derivation: tuple[Value, int] | None = None  # of a computed constant: `source` and `source_size`
+        # An earlier constant that is derived in the same way, or that this input of a body always receives
+        self.twin: Value | None = None
+        self.derivation: tuple[Value, int] | None = None  # of a derived constant: `source` and `source_size`
         self.users: dict[Node, None] = {}
         self.is_output = False
         self.is_constant = data is not None and constants.is_readable(data)
@@ -75,22 +75,18 @@ class Value:
     @property
     def identity(self) -> Hashable:
         """Equal for constants that are sure to be."""
-        if earlier := self.twin or self.outer:
-            return earlier.identity
+        if self.twin:
+            return self.twin.identity
         return self if self.producer else constants.identity_of(self.data)
 
     @property
     def source(self) -> Value:
         """The largest closed-over array that a constant derives from."""
-        if self.outer:
-            return self.outer.source
         return self.derivation[0] if self.derivation else self
 
     @property
     def source_size(self) -> int:
         """Its size, with those of any arrays that are joined to it."""
-        if self.outer:
-            return self.outer.source_size
         return self.derivation[1] if self.derivation else self.size
 
     @property

@@ -23,9 +23,7 @@ class Placing:
         for node in graph.all_nodes():
             places += jax.tree.leaves([node.params[key] for key in _PLACING_PARAMS if key in node.params])
         self._is_spread = any(getattr(each, "num_devices", getattr(each, "size", 1)) > 1 for each in places)
-        single = [
-            each for each in places if getattr(each, "num_devices", 0) == 1 and not hasattr(each, "mesh")
-        ]
+        single = [x for x in places if getattr(x, "num_devices", 0) == 1 and not hasattr(x, "mesh")]
         devices: list[Any] = [device for each in single for device in each.device_set]
         self.platform = devices[0].platform if devices else jax.default_backend()
 

@@ -105,5 +105,6 @@ def _read_body(node: Node, body: Body) -> Graph:
     for value, index in zip(inputs[: body.fixed_count], body.operands, strict=False):
         operand = node.inputs[index]
         if operand.is_constant and operand.shape == value.shape:
-            value.outer, value.is_constant = operand, True
+            value.twin, value.is_constant = operand, True
+            value.derivation = operand.source, operand.source_size
     return read_program(body.program, inputs, Graph(node.graph))

@@ -18,31 +18,16 @@ def spread_samples(x: jax.Array) -> jax.Array:
     return x.reshape(-1)[::step]
 
 
-class Histogram:
-    """Its bins are the leading bits of a float, so it needs no range in advance."""
+class Statistics:
+    """A histogram whose bins are the leading bits of a float, so that it needs no range in advance."""
 
     def __init__(self) -> None:
         self._counts = np.zeros(1 << _KEPT_BITS, np.float32)
-
-    def add(self, values: np.ndarray, weight: float = 1.0) -> None:
-        bins = np.ascontiguousarray(values[values != 0], np.float32).view(np.uint32) >> (32 - _KEPT_BITS)
-        self._counts += weight * np.bincount(bins, minlength=len(self._counts))
-
-    def contents(self) -> tuple[np.ndarray, np.ndarray]:
-        """The middle and the count of each bin in use. Zeros are left out, as every range holds them."""
-        bins = np.flatnonzero(self._counts).astype(np.uint32)
-        middles = ((2 * bins + 1) << (31 - _KEPT_BITS)).view(np.float32)
-        return middles.astype(float), self._counts[bins].astype(float)
-
-
-class Statistics:
-    def __init__(self) -> None:
-        self._values = Histogram()
         self._low = self._high = 0.0
 
     def add(self, samples: np.ndarray, extremes: np.ndarray, size: int) -> None:
-        self._values.add(samples, size / len(samples))
-        self._values.add(extremes)  # which the samples would nearly always miss
+        self._counts += size / len(samples) * _histogram(samples)
+        self._counts += _histogram(extremes)  # which the samples would nearly always miss
         self._low, self._high = min(self._low, float(extremes.min())), max(self._high, float(extremes.max()))
 
     def full_range(self) -> tuple[float, float]:
@@ -50,10 +35,12 @@ class Statistics:
 
     def narrow_range(self) -> tuple[float, float]:
         """With the least squared error. It clips what is rare, whether or not that matters."""
-        (values, counts), ends = self._values.contents(), self.full_range()
+        bins = np.flatnonzero(self._counts).astype(np.uint32)
+        middles = ((2 * bins + 1) << (31 - _KEPT_BITS)).view(np.float32).astype(float)
+        counts, ends = self._counts[bins].astype(float), self.full_range()
 
         def error(low: float, high: float) -> float:
-            clipping = (values - values.clip(low, high)) ** 2
+            clipping = (middles - middles.clip(low, high)) ** 2
             return counts @ (clipping + ((high - low) / (_LEVELS - 1)) ** 2 / 12)
 
         lows, highs = np.outer(ends, 2 ** -np.linspace(0, 3, 25))
@@ -62,6 +49,12 @@ class Statistics:
             high = highs[np.argmin([error(low, each) for each in highs])]
             low = lows[np.argmin([error(each, high) for each in lows])]
         return low, high
+
+
+def _histogram(values: np.ndarray) -> np.ndarray:
+    """Zeros are left out, as every range holds them."""
+    bins = np.ascontiguousarray(values[values != 0], np.float32).view(np.uint32) >> (32 - _KEPT_BITS)
+    return np.bincount(bins, minlength=1 << _KEPT_BITS)
 
 
 def grid(low: float, high: float) -> tuple[float, int]:

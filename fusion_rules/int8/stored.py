@@ -48,9 +48,8 @@ class Calibration(NamedTuple):
             )
         if missing := [name for name in cls._fields if name not in (*tree, *cls._field_defaults)]:
             raise ValueError(f"calibration lacks {missing[0]!r}; {remedy}")
-        arrays = {
-            name: as_array(f"calibration[{name!r}]", tree[name]) for name in cls._fields if name in tree
-        }
+        names = [name for name in cls._fields if name in tree]
+        arrays = {name: as_array(f"calibration[{name!r}]", tree[name]) for name in names}
         found = cls(**{name: np.array(x, _DTYPES.get(name, np.float32)) for name, x in arrays.items()})
         for (name, array), shape in zip(found._asdict().items(), found._proper_shapes(), strict=True):
             if array is not None and (array.shape != shape or not np.isfinite(array).all()):

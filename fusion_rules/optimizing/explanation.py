@@ -17,8 +17,6 @@ from fusion_rules.rewriting.engine import Record
 from fusion_rules.rewriting.rules import Rule, RuleSet
 from fusion_rules.rules import DEFAULT_RULES
 
-_BUILT_IN = frozenset(DEFAULT_RULES.names)
-
 
 def explain(
     fn: Callable[..., Any], /, *args: Any, rules: Iterable[Rule] | None = None, **kwargs: Any
@@ -40,7 +38,6 @@ def explain(
     traced = tracing.trace(optimization.fn, args, kwargs, accepts_shapes=True)
     graph = traced.read(optimization.network_flags, optimization.layout)
     ops_before, records = sum(map(is_counted, graph.all_nodes())), list(_unentered_calls(graph))
-    own_rules = RuleSet(each for each in optimization.rules if each.name not in _BUILT_IN)
     signatures = sorted({f"{node.name}/{len(node.inputs)}" for node in graph.all_nodes()})
     engine = optimization.engine(traced, records)
     engine.run(graph)
@@ -52,8 +49,8 @@ def explain(
     ops = outline.ops()
     hints = tuple(
         f"{name} matched nowhere. The ops, each with its number of operands, are {', '.join(signatures)}."
-        for name in own_rules.names
-        if all(each.rule != name for each in decisions)
+        for name in optimization.rules.names
+        if name not in DEFAULT_RULES.names and all(each.rule != name for each in decisions)
     )
     ops_after = sum(op.is_counted for op in ops)
     layers, error = optimization.precisions(engine)

@@ -41,13 +41,11 @@ def _precompute(graph: Graph) -> None:
         is_small = value.source_size > 1 and value.size <= value.source_size
         return is_small and storage.holds(value) and _is_unsharded(value)
 
-    def stored(value: Value) -> Value:
-        return Value(value.aval, data=storage.made_once(value, None, np.asarray))
-
     for node in reversed(nodes):
         is_wanted = node.replaced_by is None and not is_work.isdisjoint(node.outputs)
         if is_wanted and all(map(is_worth_storing, node.outputs)):
-            graph.replace(node, [], list(map(stored, node.outputs)))
+            stored = [Value(x.aval, data=storage.made_once(x, None, np.asarray)) for x in node.outputs]
+            graph.replace(node, [], stored)
 
 
 def _is_unsharded(value: Value) -> bool:

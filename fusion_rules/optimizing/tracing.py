@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -43,11 +43,6 @@ class Traced:
         graph.layout, graph.placing = layout, Placing(graph, self.arrays)
         return graph
 
-    def without(self, indices: Sequence[int]) -> "Traced":
-        """The same call, with None for these arrays."""
-        dropped = set(indices)
-        return replace(self, arrays=[None if i in dropped else array for i, array in enumerate(self.arrays)])
-
 
 def trace(fn: Callable[..., Any], args: Any, kwargs: Any, *, accepts_shapes: bool = False) -> Traced:
     def is_input(leaf: Any) -> bool:
@@ -83,25 +78,19 @@ def jit_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit`, except that leaves of the arguments and results that are not arrays pass through."""
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def on_arrays(structure: Any, others: Any, arrays: list[Any]) -> tuple[list[Any], _Rebuilder]:
+    def on_arrays(structure: Any, others: Any, arrays: list[Any]) -> tuple[list[Any], Any]:
         supply = iter(arrays)
         args, kwargs = structure.unflatten(next(supply) if each is None else each[0] for each in others)
         results, rebuild = _partition(fn(*args, **kwargs), _is_array)
-        return results, _Rebuilder(rebuild)
+        return results, jax.tree_util.Partial(rebuild)  # a pytree, so jit can return it
 
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten(_with_host_arrays((args, kwargs)))
         others = tuple(None if _is_array(leaf) else (leaf, type(leaf)) for leaf in leaves)
-        results, rebuilder = on_arrays(structure, others, list(filter(_is_array, leaves)))
-        return rebuilder.rebuild(results)
+        results, rebuild = on_arrays(structure, others, list(filter(_is_array, leaves)))
+        return rebuild(results)
 
     return call
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Rebuilder:
-    rebuild: Callable[[Sequence[Any]], Any]
 
 
 def _with_host_arrays(tree: Any) -> Any:
@@ -129,11 +118,10 @@ def _partition(
     structure: Any
     leaves, structure = jax.tree.flatten(tree)
     others = {index: leaf for index, leaf in enumerate(leaves) if not is_chosen(leaf)}
+    count = len(leaves)
 
     def rebuild(chosen: Sequence[Any]) -> Any:
         supply = iter(chosen)
-        return structure.unflatten(
-            others[i] if i in others else next(supply) for i in range(structure.num_leaves)
-        )
+        return structure.unflatten(others[i] if i in others else next(supply) for i in range(count))
 
     return [leaf for index, leaf in enumerate(leaves) if index not in others], rebuild

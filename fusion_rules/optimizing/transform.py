@@ -95,17 +95,17 @@ class Optimization:
             if not jax_compat.is_staging() and all(map(_is_concrete, traced.arrays)):
                 results = run_eagerly(jax.make_jaxpr(run)(*traced.arrays), traced.arrays)
             elif engine.changed_derivatives:
-                results = self._with_original_derivatives(run, traced)(*traced.arrays)
+                results = self._with_original_derivatives(run, traced)
             else:
                 results = list(run(*traced.arrays))
         # Those that are constant may be NumPy arrays by now.
         return traced.rebuild([x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in results])
 
-    def _with_original_derivatives(self, run: Callable[..., Any], traced: Traced) -> Callable[..., Any]:
+    def _with_original_derivatives(self, run: Callable[..., Any], traced: Traced) -> list[Any]:
         backend = current_backend()
         chosen = [index for index, array in enumerate(traced.arrays) if not _is_concrete(array)]
         # JAX may call the rule after the enclosing trace has ended, so it must not hold that trace's values.
-        known = traced.without(chosen)
+        known = replace(traced, arrays=[x if _is_concrete(x) else None for x in traced.arrays])
 
         def exact(*arrays: Any) -> Sequence[Any]:
             engine = Engine(self.rules, "derivatives are being taken")
@@ -113,7 +113,7 @@ class Optimization:
                 return run_exactly(*_with(known.arrays, chosen, arrays))
 
         optimized = with_derivatives_of(exact, lambda *arrays: run(*_with(known.arrays, chosen, arrays)))
-        return lambda *arrays: optimized(*(arrays[index] for index in chosen))
+        return optimized(*(traced.arrays[index] for index in chosen))
 
 
 def _is_concrete(array: Any) -> bool:

@@ -49,9 +49,8 @@ class Outline:
                 self._refusals.setdefault(node, []).append(f"{rule}: {reason}")
         for value in graph.inputs:
             if value.is_activation:
-                self._entries.append(
-                    _Entry(ReportedOp(("input",), repr(value), "", "", (), (), False), [], [])
-                )
+                op = ReportedOp(("input",), repr(value), "", "", (), (), False)
+                self._entries.append(_Entry(op, [], []))
                 self._origins[value] = self._entries[-1:]
         self._visit(graph)
 
@@ -100,10 +99,8 @@ class Outline:
         counts, results = any(map(is_counted, nodes)), nodes[-1].outputs
         labels = (label_of(anchor), *(anchor.group.labels if anchor.group else ()))
         op = ReportedOp(labels, ", ".join(map(repr, results)), PLAIN, source_of(anchor), (), refusals, counts)
-        entry = _Entry(op, nodes, origins)
-        entry.is_shown = bool(
-            counts or refusals or (anchor.name == "reorder" and anchor.output.is_activation)
-        )
+        is_reorder = anchor.name == "reorder" and anchor.output.is_activation
+        entry = _Entry(op, nodes, origins, is_shown=bool(counts or refusals or is_reorder))
         if anchor.group and (reader := later_pass(anchor.group)):
             entry.note = f"; XLA applies its post-ops in the {label_of(reader)} after it"
         self._entries.append(entry)

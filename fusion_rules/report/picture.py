@@ -80,9 +80,8 @@ def _row(op: ReportedOp, top: int) -> tuple[str, float]:
     is_kernel = op.runs_as.startswith(KERNEL)
     if len(labels) > 1:
         colors = 'fill="#dafbe1" stroke="#1a7f37"' if is_kernel else 'fill="#ddf4ff" stroke="#0969da"'
-        parts.insert(
-            0, _box(_MARGIN - 4, top - 4, left - _MARGIN + 2, _HEIGHT + 8, f'class="group" {colors}')
-        )
+        frame = _box(_MARGIN - 4, top - 4, left - _MARGIN + 2, _HEIGHT + 8, f'class="group" {colors}')
+        parts.insert(0, frame)
     note = "  ".join(filter(None, (op.result, os.path.basename(op.source), "kernel" if is_kernel else "")))
     parts.append(_text(left + _GAP, top, note, 'fill="#57606a"'))
     left += (len(note) + 2) * _CHARACTER

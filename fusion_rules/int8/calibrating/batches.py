@@ -15,7 +15,8 @@ from layouts.arrays import as_array, is_foreign_array
 
 def checked(batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     """Each batch as a tuple of arguments."""
-    if hasattr(batches, "shape") or isinstance(batches, str | Mapping) or not _is_iterable(batches):
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if hasattr(batches, "shape") or isinstance(batches, str | Mapping) or not is_iterable:
         raise TypeError(
             f"batches must be an iterable of batches, got {type(batches).__name__}; {_remedy(batches)}"
         )
@@ -71,10 +72,6 @@ def _remedy(batches: Any) -> str:
     if hasattr(batches, "shape"):
         return "pass [x] for one batch, np.array_split(x, 8) for several, or list(x) for a stack of batches"
     return "pass [x] for one batch, or [(x, y)] for a function of two arguments"
-
-
-def _is_iterable(batches: Any) -> bool:
-    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
 
 
 def _copied(leaf: Any) -> Any:

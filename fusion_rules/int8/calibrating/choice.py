@@ -25,9 +25,8 @@ def calibrate(
     fn: Callable[..., Any], rules: Sequence[Rule], batches: Iterable[Any], max_error: float
 ) -> Calibration:
     """`rules` must be those that will run with the result, since they decide what the weights are."""
-    reader = functools.partial(read, fn, rules)
     with contextlib.closing(Progress()) as progress:
-        survey = Survey(reader, batches, progress)
+        survey = Survey(functools.partial(read, fn, rules), batches, progress)
         graph, layers, _ = survey.first
         eligible = {
             place: layer
@@ -39,7 +38,7 @@ def calibrate(
         errors, is_int8, error = np.full(len(layers), -1, np.float32), np.zeros(len(layers), bool), 0.0
         if eligible:
             narrow = _shared([each.narrow_range() for each in survey.statistics], groups)
-            trials = Trials(reader, survey, eligible, progress)
+            trials = Trials(survey, eligible)
             probe = trials.probe(eligible, limits)
             for group in groups:
                 errors[group] = trials.error(group, limits, probe)

@@ -2,10 +2,13 @@
 
 One mean square would be blind to all that is small or rare beside the rest. So a result is split into parts
 of like scale, each is judged in several ways, and the error is the worst of these.
+
+`Labels` and `Numbers` are made from the float function's result on each batch, with the examples along
+axis 0. Their `error` takes other results, by the number of their batch.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,15 +22,6 @@ _FAR_OUT = 6  # times the usual deviation
 _MAX_SINGLE_COLUMNS = 4096
 # Magnitudes from 2 ** _LEAST_FILL up are set apart, if this many powers of two below them are unused.
 _LEAST_FILL, _FILL_GAP = 4, 2
-
-
-class Yardstick(Protocol):
-    """It is made from the float function's result on each batch, with the examples along axis 0."""
-
-    varies: bool  # whether the examples are many and different enough to judge by
-
-    def error(self, actual: Mapping[int, np.ndarray]) -> float:
-        """Of these results, by the number of their batch."""
 
 
 class Labels:
@@ -52,7 +46,7 @@ class Numbers:
         self._tiers = _tiers(values)
         self._is_plain = np.isfinite(values) & (self._tiers == 0)
         self._deviations, varies = _deviations(values, self._is_plain)
-        self.varies = varies and len(values) >= _ENOUGH
+        self.varies = varies and len(values) >= _ENOUGH  # many and different enough to judge by
         self._tables = [_Table(values, self._deviations, axes) for axes in _column_axes(values.shape)]
         usual = np.zeros(values.shape[1:])
         for table in self._tables:

@@ -9,7 +9,7 @@ import numpy as np
 from fusion_rules.analysis.search import reachable
 from fusion_rules.graph import views
 from fusion_rules.graph.graph import Graph, Value
-from fusion_rules.int8.calibrating.errors import Labels, Numbers, Yardstick
+from fusion_rules.int8.calibrating.errors import Labels, Numbers
 from fusion_rules.int8.layers import WeightedLayer
 from jaxops.core.casting import is_float, is_integer
 
@@ -106,7 +106,7 @@ class Judge:
         shapes: Sequence[tuple[int, Sequence[Shape]]],
     ) -> None:
         self._expected, self._shapes = expected, shapes
-        self._measures: list[tuple[int, _Arrangement, Yardstick]] = []
+        self._measures: list[tuple[int, _Arrangement, Labels | Numbers]] = []
         for index, each in enumerate(is_label):
             self._add(index, each)
         if not self._measures:

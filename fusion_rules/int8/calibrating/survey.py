@@ -56,7 +56,7 @@ class Survey:
     """
 
     def __init__(self, reader: Callable[[Any], Program], data: Iterable[Any], progress: Progress) -> None:
-        self._read, self.sample = reader, Sample()
+        self.read, self.progress, self.sample = reader, progress, Sample()
         self._observe = tracing.jit_arrays(optimize(self._observed))
         self.shape_dependent: set[int] = set()
         self._other_shapes: list[tuple[int, list[Shape]]] = []
@@ -69,7 +69,7 @@ class Survey:
 
     def _start(self, arguments: tuple[Any, ...]) -> None:
         with batches.explaining_failure(0, arguments):
-            self.first_arguments, self.first = arguments, self._read(arguments)
+            self.first_arguments, self.first = arguments, self.read(arguments)
         values, self._is_label = compared(self.first.graph, self.first.layers)
         last = values[len(self._is_label) :]
         self._last_layers = [layer for layer in self.first.layers if layer.node.output in last]
@@ -110,7 +110,7 @@ class Survey:
 
     def _observed(self, arguments: Any) -> tuple[list[_Observation], list[Any]]:
         """This is traced once for each shape."""
-        graph, layers, arrays = self._read(arguments)
+        graph, layers, arrays = self.read(arguments)
         if len(layers) == len(self.first.layers):
             for place, (layer, first) in enumerate(zip(layers, self.first.layers, strict=True)):
                 if layer.geometry != first.geometry or not has_weights(layer, self._weight_checks[place]):

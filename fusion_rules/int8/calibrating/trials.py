@@ -10,7 +10,6 @@ import numpy as np
 
 from fusion_rules.graph.graph import run_nodes
 from fusion_rules.int8 import ranges
-from fusion_rules.int8.calibrating.progress import Progress
 from fusion_rules.int8.calibrating.results import compared
 from fusion_rules.int8.calibrating.survey import Program, Survey
 from fusion_rules.int8.layers import WeightedLayer
@@ -24,17 +23,11 @@ _PROBED_EXAMPLES = 8
 class Trials:
     """One compiled program serves every trial. Batches go by their number in the survey's sample."""
 
-    def __init__(
-        self,
-        read: Callable[[Any], Program],
-        survey: Survey,
-        layers: dict[int, WeightedLayer],
-        progress: Progress,
-    ) -> None:
+    def __init__(self, survey: Survey, layers: dict[int, WeightedLayer]) -> None:
         self._batches, self._judge = survey.sample.batches, survey.judge()
-        self._progress, self._count = progress, 0
+        self._progress, self._count = survey.progress, 0
         self._errors: dict[Any, float] = {}
-        self._run = tracing.jit_arrays(optimize(functools.partial(_simulated, read)))
+        self._run = tracing.jit_arrays(optimize(functools.partial(_simulated, survey.read)))
         self._exact, self._rounded = {}, {}
         for place, layer in layers.items():
             weights, bias = layer.rounded(survey.channel_means(place))
