@@ -72,10 +72,9 @@ class Dequantization(NamedTuple):
             return self.source
         # The op itself numbers the levels, so that ties fall as they did.
         node = self.nodes[-1]
-        first = float(_first_level(self.integer_dtype, node.params["op"].function.levels))
-        op = replace(
-            node.params["op"], dtype=self.integer_dtype, output_params=QParams(1, 0, self.integer_dtype)
-        )
+        dtype = self.integer_dtype
+        op = replace(node.params["op"], dtype=dtype, output_params=QParams(1, 0, dtype))
+        first = float(_first_level(dtype, op.function.levels))
         return node.rebind(*self.source, first, first + op.function.levels - 1, op=op)
 
     def with_constants(self, move: Callable[[np.ndarray], np.ndarray]) -> Dequantization:
@@ -153,9 +152,8 @@ def _from_fake_quantize(node: Node) -> Dequantization | None:
         zero_point = _first_level(dtype, op.function.levels) - low / scale
         # A range that was meant to have a whole zero point misses it only by its own rounding.
         is_whole = np.abs(zero_point - np.rint(zero_point)) < 2e-7 * np.abs(low / scale)
-    return found._replace(
-        integer_dtype=dtype, scale=scale, zero_point=np.where(is_whole, np.rint(zero_point), zero_point)
-    )
+    zero_point = np.where(is_whole, np.rint(zero_point), zero_point)
+    return found._replace(integer_dtype=dtype, scale=scale, zero_point=zero_point)
 
 
 def _by_hand(last: Node) -> Dequantization | None:

@@ -65,9 +65,8 @@ def _emit_as_it_is(unit: Fusion) -> None:
         return [unit.compute(None, Inputs(None, [data], [], operands, []))]
 
     def as_written(*given: jax.Array) -> list[jax.Array]:
-        return run_nodes(
-            nodes_between(inputs, unit.result), dict(zip(inputs, given, strict=True)), [unit.result]
-        )
+        arrays = dict(zip(inputs, given, strict=True))
+        return run_nodes(nodes_between(inputs, unit.result), arrays, [unit.result])
 
     if not unit.post_ops.has_own_derivatives:
         exact = jaxpr_as_fun(trace_replacement(unit.last, as_written, inputs))
@@ -106,9 +105,8 @@ def _emit_in_region(unit: Unit, regions: Regions, packed: dict[Unit, Value]) -> 
         data = [fetch(read, functools.partial(read.frame.pack, layout=data_layout)) for read in unit.data]
         loaded = [operand(read, data_layout) for read in unit.load_operands]
         others = [operand(read, layout) for read in unit.operands]
-        result = unit.compute(
-            layout, Inputs(data_layout, data, loaded, others, [arrays[each] for each in weights])
-        )
+        matrices = [arrays[each] for each in weights]
+        result = unit.compute(layout, Inputs(data_layout, data, loaded, others, matrices))
         return unit.frame.unpack(result, layout), result
 
     return replace_node(unit.last, replacement, inputs, unit.anchor)[1]

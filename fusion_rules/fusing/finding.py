@@ -61,11 +61,8 @@ class Units:
             return whole and LoneStep([node], whole, [], [Read.of(each, whole) for each in node.inputs])
         if node.name == "concatenate":
             return self._concatenation(node, frame)
-        if (
-            node.name in REDUCTIONS
-            and value.dtype in LAYER_DTYPES
-            and (pool := read_global_pool(node, frame))
-        ):
+        is_reduction = node.name in REDUCTIONS and value.dtype in LAYER_DTYPES
+        if is_reduction and (pool := read_global_pool(node, frame)):
             return Fusion(Group(node), layer=pool)
         moved = frame.after(node)
         return View([node], moved, [Read(value, frame)]) if moved and moved.order else None

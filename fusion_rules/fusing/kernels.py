@@ -28,12 +28,8 @@ def later_pass(group: Group) -> Node | None:
     value, anchor = group.last.output, group.anchor.output
     while (node := value.only_user) and views.is_reshape(node):
         value = node.output
-    if (
-        group.anchor.name not in RESIZES
-        or value.is_output
-        or not value.users
-        or not isinstance(value.size, int)
-    ):
+    is_read_inside = value.users and not value.is_output
+    if group.anchor.name not in RESIZES or not is_read_inside or not isinstance(value.size, int):
         return None
     growth = value.dtype.itemsize - anchor.dtype.itemsize
 

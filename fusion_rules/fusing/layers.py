@@ -108,9 +108,8 @@ def _matmul(node: Node) -> Reading | str:
 def _pool(node: Node) -> Reading | str:
     pool, rank = node.eqn, node.output.ndim
     if node.is_call:
-        pool = next(
-            eqn for eqn in nested_equations(pool.params["jaxpr"].jaxpr) if eqn.primitive.name in POOLS
-        )
+        inner = nested_equations(pool.params["jaxpr"].jaxpr)
+        pool = next(eqn for eqn in inner if eqn.primitive.name in POOLS)
     if set(pool.params["base_dilation"]) - {1}:
         return "it dilates its input"
     keys = "window_dimensions", "window_strides", "window_dilation", "padding"

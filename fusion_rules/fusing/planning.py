@@ -87,11 +87,8 @@ class Regions:
 
     def _cost(self, region: list[Unit], layout: Layout) -> float:
         """In elements moved."""
-        sizes = (
-            math.prod(layout.physical_shape(unit.frame.shape))
-            for unit in region
-            if not isinstance(unit, View)
-        )
+        shapes = (unit.frame.shape for unit in region if not isinstance(unit, View))
+        sizes = (math.prod(layout.physical_shape(shape)) for shape in shapes)
         passes = 2 * sum(sizes) * (1 if layout.blocks else _CHANNELS_LAST_COST)
         return passes + _REORDER_COST * sum(each.value.size for each in self.reorders(region, layout))
 

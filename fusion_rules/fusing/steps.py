@@ -52,10 +52,9 @@ class FusionStep:
     @cached_property
     def operands(self) -> list[views.Operand]:
         """What the step reads besides `data` and scalars."""
-        values = [
-            value for node in self.nodes for value in recognition.data_inputs(node) if value in self.arrays
-        ]
-        operands = [views.unbroadcast(value, self.nodes[-1].output.ndim) for value in values if value.ndim]
+        inputs = (value for node in self.nodes for value in recognition.data_inputs(node))
+        values = [value for value in inputs if value in self.arrays and value.ndim]
+        operands = [views.unbroadcast(value, self.nodes[-1].output.ndim) for value in values]
         return [operand for operand in operands if operand.axes]
 
     @cached_property

@@ -111,9 +111,8 @@ class Fusion(Unit):
             nodes, start, data = group.post_ops, group.anchor.output, group.loaded or group.anchor.inputs[0]
         source = layer.source if layer else source or Frame.as_it_is(data.shape)
         self.post_ops, self._loads = Chain(start, nodes, group.operand_loads), Chain(data, group.loads)
-        frame, operands = _follow(
-            self.post_ops, start, layer.result if layer else source.with_lengths(start.shape), nodes
-        )
+        start_frame = layer.result if layer else source.with_lengths(start.shape)
+        frame, operands = _follow(self.post_ops, start, start_frame, nodes)
         if self._built:
             operands = [*(Read.of(each, frame) for each in group.anchor.inputs[1:]), *operands]
         load_operands = [Read.of(each, source) for each in self._loads.readers]
@@ -130,20 +129,16 @@ class Fusion(Unit):
         return held_in or (layout if needs_lanes and plain != CHANNELS_LAST else plain)
 
     def traced_weights(self) -> list[Value]:
-        return (
-            [self._weights]
-            if self._weights and not storage_of(self.anchor.graph).holds(self._weights)
-            else []
-        )
+        weights = self._weights
+        return [weights] if weights and not storage_of(self.anchor.graph).holds(weights) else []
 
     def compute(self, layout: Any, inputs: Inputs) -> jax.Array:
         anchor, built = self._anchor(inputs.data_layout, layout), self._built
         post_ops = self.post_ops.post_ops(built.post_ops if built else None)
         loads = self._loads.post_ops() if self._has_loads else None
         op = Fused(anchor, post_ops, loads, built.backend if built else "auto")
-        return op(
-            *inputs.data, *self._packed(anchor, inputs.weights), *inputs.load_operands, *inputs.operands
-        )
+        weights = self._packed(anchor, inputs.weights)
+        return op(*inputs.data, *weights, *inputs.load_operands, *inputs.operands)
 
     def _anchor(self, source: Any, target: Any) -> Anchor:
         if self.layer:

@@ -87,9 +87,9 @@ class Rule:
     stage: Stage = field(default=Stage.SIMPLIFY, repr=False)
     keeps_derivatives: bool | Callable[..., bool] = field(default=False, repr=False)
     duplicates: bool = field(default=False, repr=False)
+    follows: str = field(default="", repr=False)
     annotates: bool = field(default=False, repr=False)
     follow_up: Rule | None = field(default=None, repr=False)
-    follows: str = field(default="", repr=False)
 
     @functools.cached_property
     def _signature(self) -> Callable[..., inspect.Signature]:
@@ -147,18 +147,8 @@ def rule(
 
     def make(replacement: Callable[..., Any]) -> Rule:
         summary = (inspect.getdoc(replacement) or f"replaced by {replacement.__name__}").splitlines()[0]
-        sentence = describe or (lambda: summary)
-        return Rule(
-            name,
-            pattern,
-            guards,
-            replacement,
-            sentence,
-            stage,
-            keeps_derivatives,
-            duplicates,
-            follows=follows,
-        )
+        says = describe or (lambda: summary)
+        return Rule(name, pattern, guards, replacement, says, stage, keeps_derivatives, duplicates, follows)
 
     return make
 

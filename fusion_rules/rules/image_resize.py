@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fusion_rules.analysis.search import reachable
 from fusion_rules.graph.equations import nested_equations
 from fusion_rules.graph.fingerprint import fingerprint
 from fusion_rules.graph.graph import Node, Value
@@ -148,9 +149,8 @@ def faster_on_gpu(node: Node, call: Call) -> str | None:
     if call.method != "nearest" or node.graph.root.placing.platform == "cpu":
         return None
     x, source = node.inputs[0], node.inputs[0].producer
-    shrinks = any(
-        isinstance(before - n, int) and n < before for n, before in zip(call.shape, x.shape, strict=True)
-    )
+    lengths = zip(call.shape, x.shape, strict=True)
+    shrinks = any(isinstance(before - n, int) and n < before for n, before in lengths)
     # XLA computes only the inputs that are picked. So does the kernel, for what `fuse-input` can move.
     is_skipped = source and source.post_ops and not can_read_through(x)
     other = source if is_skipped and shrinks else _fusing_reader(node.output)
@@ -159,16 +159,13 @@ def faster_on_gpu(node: Node, call: Call) -> str | None:
 
 def _fusing_reader(value: Value) -> Node | None:
     """The first op after the elementwise ones, unless it reads its operand from memory in any case."""
-    seen, values = set(), [value]
-    while values:
-        for user in values.pop().users:
-            if user.post_ops is None and not is_reshape(user):
-                if user.name not in READS_MEMORY:
-                    return user
-            elif user not in seen:
-                seen.add(user)
-                values.append(user.output)
-    return None
+
+    def passes_on(node: Node) -> bool:
+        return node.post_ops is not None or is_reshape(node)
+
+    values = reachable(value, lambda each: [user.output for user in each.users if passes_on(user)])
+    readers = (user for each in values for user in each.users)
+    return next((user for user in readers if not passes_on(user) and user.name not in READS_MEMORY), None)
 
 
 @rule(

@@ -19,11 +19,8 @@ from jaxops.core.casting import saturating_cast
 def _as_gate(node: Node, layer: Node) -> tuple[Value, Read] | None:
     """The data and its factor per image and channel, if `node` multiplies these, as in squeeze-excite."""
     frame = layer.layer.source
-    if (
-        node.name != "mul"
-        or frame.shape[2:] == (1, 1)
-        or any(x.dtype != node.output.dtype for x in node.inputs)
-    ):
+    has_one_dtype = all(x.dtype == node.output.dtype for x in node.inputs)
+    if node.name != "mul" or frame.shape[2:] == (1, 1) or not has_one_dtype:
         return None
     for data, factor in (node.inputs, node.inputs[::-1]):
         gate = Read.of(factor, frame)

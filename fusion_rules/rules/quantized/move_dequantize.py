@@ -33,6 +33,7 @@ from jaxops.layers.integer_pool import integer_pool
 from jaxops.resizing.primitive import resize_p
 
 FOLLOWS = "OpenVINO's low-precision transformations"
+_ALWAYS = (guards.per_channel, guards.split_pays_off, nan_can_be_kept)
 
 
 def _captures(*found: Dequantization) -> dict[str, Any]:
@@ -69,13 +70,7 @@ def _moves(where: Pattern, *requires: Guard) -> Callable[[Callable[..., Any]], R
     make = rule(
         "move-dequantize",
         where,
-        requires=[
-            guards.constant_parameters,
-            *requires,
-            guards.per_channel,
-            guards.split_pays_off,
-            nan_can_be_kept,
-        ],
+        requires=[guards.constant_parameters, *requires, *_ALWAYS],
         describe=describe_move,
         stage=Stage.QUANTIZE,
         keeps_derivatives=lambda dequantizations: not any(each.is_fake for each in dequantizations),
@@ -194,9 +189,8 @@ def _is_prelu(node: Node) -> bool:
         steps = [step.primitive.name for step in node.post_ops.steps] if node.post_ops else []
         is_prelu = [name for name in steps if name != "convert_element_type"] == ["ge", "mul", "select_n"]
     data, result = node.inputs[0], node.output
-    return (
-        is_prelu and recognition.is_plain(node) and (data.shape, data.dtype) == (result.shape, result.dtype)
-    )
+    keeps_type = (data.shape, data.dtype) == (result.shape, result.dtype)
+    return is_prelu and keeps_type and recognition.is_plain(node)
 
 
 @_moves(

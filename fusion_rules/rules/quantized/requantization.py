@@ -31,14 +31,9 @@ def _per_tensor_bytes(node: Node) -> QParams | None:
     """The parameters, if `node` quantizes plain real data to 8 bits with one constant pair."""
     quantize = node.params["op"]
     params = quantize.output_params
-    if (
-        quantize.input_params[0]
-        or quantize.layout
-        or not isinstance(params, QParams)
-        or params.axis is not None
-    ):
-        return None
-    return params if quantize.dtype.itemsize == 1 else None
+    is_per_tensor = isinstance(params, QParams) and params.axis is None
+    is_plain = not quantize.input_params[0] and not quantize.layout
+    return params if is_per_tensor and is_plain and quantize.dtype.itemsize == 1 else None
 
 
 def _is_round_trip(node: Node, found: Dequantization) -> bool:
@@ -92,9 +87,8 @@ def _without_clamp(node: Node, gain: float, bias: float, dtype: np.dtype) -> Val
 @pattern("jaxops.quantize")
 def _requantization(node: Node) -> Iterator[Match]:
     params, value, nodes = _per_tensor_bytes(node), node.inputs[0], [node]
-    if not (
-        params and value.dtype == np.float32 and has_integer_layers(node.graph) and _follows_a_kernel(value)
-    ):
+    is_in_int8_network = params and value.dtype == np.float32 and has_integer_layers(node.graph)
+    if not (params and is_in_int8_network and _follows_a_kernel(value)):
         return
     gain: Any = 1 / np.float64(np.float32(params.scale))
     bias: Any = np.float64(np.float32(params.zero_point))
