@@ -103,6 +103,16 @@ def type_key(aval: Any) -> tuple[Any, ...]:
     return aval.shape, aval.dtype, tuple(aval.sharding.spec), aval.manual_axis_type, aval.memory_space
 
 
+def must_bind(x: Any) -> bool:
+    """Whether an op must bind its primitive, and not call its jit. After a NaN, JAX would re-enter that."""
+    return isinstance(x, Tracer) or jax.debug_nans.value or jax.debug_infs.value
+
+
+def is_mapped(x: Any) -> bool:
+    """Whether `vmap` is the innermost transformation of this array."""
+    return type(x).__name__ == "BatchTracer"
+
+
 def keeper(ctx: LoweringContext) -> Callable[[object], None]:
     """A function that keeps its argument alive for as long as the program that is being lowered."""
     return ctx.module_context.add_keepalive

@@ -8,13 +8,13 @@ import jax
 from layouts import jax_compat
 from layouts.backends import current_backend
 from layouts.definition import reordered
-from layouts.jax_compat import LoweringContext, ShapedArray, Tracer, Zero
+from layouts.jax_compat import LoweringContext, ShapedArray, Zero
 from layouts.layout import Layout
 
 
 def apply_reorder(data: Any, source: Layout, target: Layout, shape: tuple[Any, ...]) -> jax.Array:
     """Physical data of logical `shape`, from one layout to another, as one equation."""
-    if isinstance(data, Tracer):
+    if jax_compat.must_bind(data):
         return reorder_p.bind(data, source=source, target=target, shape=shape, backend=current_backend())
     return _jitted(source, target, shape, current_backend())(data)
 

@@ -14,7 +14,7 @@ import jax
 from fusion_rules.fusing.kernels import later_pass
 from fusion_rules.fusing.planning import Regions
 from fusion_rules.fusing.units import Fusion, Inputs, Read, Unit
-from fusion_rules.graph.equations import within
+from fusion_rules.graph.equations import has_custom_vjp
 from fusion_rules.graph.graph import Graph, Node, Value, nodes_between, run_nodes
 from fusion_rules.graph.primitives import RESIZES
 from fusion_rules.graph.reading import splice, trace_replacement
@@ -70,8 +70,8 @@ def _emit_as_it_is(unit: Fusion) -> None:
 
     if not unit.post_ops.has_own_derivatives:
         exact = jaxpr_as_fun(trace_replacement(unit.last, as_written, inputs))
-        names = {eqn.primitive.name for node in unit.nodes for eqn in within(node.eqn)}
-        fused = (with_gradients_of if "custom_vjp_call" in names else with_derivatives_of)(exact, fused)
+        paired = with_gradients_of if has_custom_vjp(node.eqn for node in unit.nodes) else with_derivatives_of
+        fused = paired(exact, fused)
     replace_node(unit.last, fused, inputs, unit.anchor)
 
 

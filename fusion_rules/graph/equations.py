@@ -1,7 +1,7 @@
 """What the pass needs to know about single equations."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -92,3 +92,7 @@ def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
 def is_plain_transfer(eqn: JaxprEqn) -> bool:
     """Whether this is a device_put that names no device, which is how NumPy data may enter a trace."""
     return eqn.primitive.name == "device_put" and all(each is None for each in eqn.params["devices"])
+
+
+def has_custom_vjp(eqns: Iterable[JaxprEqn]) -> bool:
+    return any(each.primitive.name == "custom_vjp_call" for eqn in eqns for each in within(eqn))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, overload
 import jax
 
 import jaxops
+from fusion_rules.graph.equations import has_custom_vjp
 from fusion_rules.optimizing import tracing
 from fusion_rules.optimizing.eager import run_eagerly
 from fusion_rules.optimizing.finishing import emit, rebind_bodies
@@ -23,7 +24,7 @@ from fusion_rules.rules import DEFAULT_RULES, NETWORK_FLAGS
 from fusion_rules.rules.choose_layout import requested_layout
 from fusion_rules.rules.upstream import FSV32_NETWORK
 from jaxops.core import arguments
-from jaxops.core.derivatives import with_derivatives_of
+from jaxops.core.derivatives import with_derivatives_of, with_gradients_of
 from layouts import Layout, jax_compat
 from layouts.backends import current_backend
 
@@ -112,7 +113,9 @@ class Optimization:
             with jaxops.backend(backend), self.rewritten(known, engine) as run_exactly:
                 return run_exactly(*_with(known.arrays, chosen, arrays))
 
-        optimized = with_derivatives_of(exact, lambda *arrays: run(*_with(known.arrays, chosen, arrays)))
+        is_mapped_vjp = any(map(jax_compat.is_mapped, traced.arrays)) and has_custom_vjp(traced.program.eqns)
+        paired = with_gradients_of if is_mapped_vjp else with_derivatives_of
+        optimized = paired(exact, lambda *arrays: run(*_with(known.arrays, chosen, arrays)))
         return optimized(*(traced.arrays[index] for index in chosen))
 
 

@@ -12,12 +12,12 @@ from jaxops.resizing.limits import check_limits
 from jaxops.resizing.resampling import Resampling
 from layouts import jax_compat
 from layouts.backends import current_backend
-from layouts.jax_compat import ShapedArray, Tracer, Zero
+from layouts.jax_compat import ShapedArray, Zero
 
 
 def apply_resampling(x: jax.Array | np.ndarray, resampling: Resampling) -> jax.Array:
     """Runs `resampling` on `x`, as one equation."""
-    if isinstance(x, Tracer):
+    if jax_compat.must_bind(x):
         return resize_p.bind(x, resampling=resampling, backend=current_backend())
     return _jitted(resampling, current_backend())(x)
 

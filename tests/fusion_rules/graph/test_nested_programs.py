@@ -21,7 +21,8 @@ from tests.fusion_rules.programs import BODIES, SCALE, W, X, block
 @pytest.mark.parametrize("name", BODIES)
 def test_the_pass_enters(name):
     # Both conds read the same weights, which folding would copy.
-    assert ("fold-batch-norm" in applied(check(BODIES[name], X))) == (name != "cond")
+    may_fold = name != "cond" and jax.config.jax_default_matmul_precision != "highest"
+    assert ("fold-batch-norm" in applied(check(BODIES[name], X))) == may_fold
     assert equations(BODIES[name], X, name="fused_resize")
     assert not [eqn for eqn in equations(BODIES[name], X, name="mul") if eqn.outvars[0].aval.shape == W.shape]
     assert_close(optimize(BODIES[name])(X), BODIES[name](X))

@@ -48,6 +48,7 @@ def test_steps_that_share_weights_share_their_copy(name, rules):
     assert name == "other each time" or abs(jax.jit(optimized)(X) - fn(X)).max() < 1e-3
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="int8 kernels run on a CPU")
 def test_so_do_layers_that_share_an_operand_or_int8_weights():
     w, plane, steps = floats(1, 1, 32, 32) / 6, floats(1, 64, 64, 32), jnp.rint(W * 500).clip(-127, 127) / 512
 

@@ -1,5 +1,7 @@
 """`optimize` as a transformation: what it accepts and keeps."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.test_util import check_grads
 
 import jaxops
+import layouts
 from fusion_rules import DEFAULT_RULES, explain, optimize
 from tests.fusion_rules.checks import (
     applied,
@@ -20,6 +23,7 @@ from tests.fusion_rules.checks import (
     gradient,
     integers,
     max_pool,
+    resized,
 )
 from tests.fusion_rules.programs import SCALE, W, X, block
 
@@ -266,4 +270,30 @@ def test_a_long_chain_needs_no_recursion():
 )
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize("anchor", [resized, functools.partial(conv, w=floats(3, 3, 32, 32))])
+def test_grad_around_vmap_reaches_a_custom_vjp(anchor):
+    halved = jax.custom_vjp(jnp.tanh)
+    halved.defvjp(lambda x: (jnp.tanh(x), None), lambda _, cotangent: (cotangent / 2,))
+
+    def fn(x):
+        return halved(anchor(x))
+
+    x = floats(2, 1, 16, 16, 32)
+    assert_close(gradient(jax.vmap(optimize(fn)), x), gradient(jax.vmap(fn), x))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: jaxops.divide(np.float32([0]), np.float32([0])),
+        lambda: jaxops.resize(np.float32([np.inf, -np.inf]), 3),
+        lambda: layouts.pack(np.full((1, 3, 2, 2), np.nan, "float32"), "b_fs_yx_fsv16", "bfyx"),
+        lambda: optimize(lambda x: jnp.log(resized(x) - 99))(X),
+    ],
+)
+def test_debug_nans_finds_a_nan_in_an_eager_call(call):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
         call()
