@@ -1,7 +1,5 @@
 """The kernel's view of an array: a few leading axes, and rows that are contiguous in memory."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -9,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxops.core.counts import ceil_div
 from jaxops.resizing.kernels.problem import Problem
 from jaxops.resizing.resampling import Rounding, TabledPass
 from jaxops.resizing.taps import TapTable
@@ -66,6 +65,9 @@ class Grid:
     @property
     def row_axis(self) -> int:
         return len(self.axes) - 1
+
+    def tile_counts(self, tile: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(ceil_div(axis.output_length, size) for axis, size in zip(self.axes, tile, strict=True))
 
     def number_of(self, each: TabledPass) -> int:
         return next(number for number, axis in enumerate(self.axes) if each.axis in axis.members)

@@ -51,18 +51,19 @@ class Problem:
             for each in (passes, pads)
             for start in range(0, len(each), _MAX_PASSES)
         ] or [()]
-        problems = []
-        for group in groups[:-1]:
-            between = input_dtype if accumulator is None else accumulator
-            problems.append(cls(shape, input_dtype, group, accumulator, between, PostOps((between,))))
-            shape, input_dtype = problems[-1].output_shape, between
-        last = cls(shape, input_dtype, groups[-1], accumulator, resampling.dtype, post_ops)
-        first, *others = *problems, last.with_operands(operand_shapes)
+        whole = cls(shape, input_dtype, (*passes, *pads), accumulator, resampling.dtype, post_ops)
+        first, *others = replace(whole, operand_shapes=tuple(operand_shapes)).split(groups)
         return [replace(first, zero_point=resampling.zero_point, gain=resampling.gain), *others]
 
-    def with_operands(self, shapes: Sequence[tuple[int, ...]]) -> Problem:
-        """Operands of these shapes have to be broadcast to the result's `operand_shapes`."""
-        return replace(self, operand_shapes=tuple(map(self._operand_shape, shapes)))
+    def split(self, groups: Sequence[tuple[TabledPass, ...]]) -> list[Problem]:
+        """One problem for each group of passes. Operands have to be broadcast to the last one's shapes."""
+        shape, dtype, parts = self.shape, self.input_dtype, []
+        between = self.input_dtype if self.accumulator is None else self.accumulator
+        for group in groups[:-1]:
+            parts.append(Problem(shape, dtype, group, self.accumulator, between, PostOps((between,))))
+            shape, dtype = parts[-1].output_shape, between
+        last = replace(self, shape=shape, input_dtype=dtype, passes=groups[-1])
+        return [*parts, replace(last, operand_shapes=tuple(map(last._operand_shape, self.operand_shapes)))]
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:
@@ -88,9 +89,11 @@ class Problem:
         """What a kernel loads its input as."""
         return self.work_dtype if self.copies else self.input_dtype
 
-    @property
-    def changes_inputs(self) -> bool:
-        return self.zero_point != 0 or self.gain != 1
+    def stored_dtype(self, rounding: Rounding | None) -> np.dtype:
+        """What the results of a pass are in memory, on their way to the next one."""
+        if rounding and rounding.saturate_to is not None:
+            return np.dtype(rounding.saturate_to)
+        return self.work_dtype
 
     def widened(self, sample: Value, is_input: bool) -> Value:
         """As sums take it. It is one of the input, or else of an earlier pass."""

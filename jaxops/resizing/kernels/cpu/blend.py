@@ -46,28 +46,23 @@ class BlendRows(Phase):
         axis, height = self._row_block(job.extents)
         for block in row_blocks(code, job.box, axis, height):
             for column in code.blocks(span.start * channels, span.count * channels, lanes):
-                totals = self._blend(job, tables, block, column, lanes, unrolled)
+                totals = self._blend(job, tables, block, column, lanes)
                 for row, total in zip(block, totals, strict=True):
                     for resized, taps in tables.items():
                         total = taps.zero_if_empty(row[resized], total)
                     job.store(row, column, total)
 
     def _blend(
-        self,
-        job: PhaseJob,
-        tables: dict[int, ScalarTaps],
-        block: list[Row],
-        column: Index,
-        lanes: int,
-        unrolled: bool,
+        self, job: PhaseJob, tables: dict[int, ScalarTaps], block: list[Row], column: Index, lanes: int
     ) -> list[Value]:
         counts = [table.count for table in tables.values()]
+        unrolled = all(isinstance(count, int) for count in counts)
         combinations = list(itertools.product(*map(range, counts))) if unrolled else None
 
         def add_tap(number: Index, row: Row, total: Value | None) -> Value:
             taps = dict(zip(tables, combinations[number] if combinations else [number], strict=True))
             source = [tables[a].index(at, taps[a]) if a in taps else at for a, at in enumerate(row)]
-            sample = self.widening(job)((job.source.row(source) + column).load(lanes))
+            sample = self.problem.widened((job.source.row(source) + column).load(lanes), job.reads_input)
             if self.problem.copies or not taps:
                 return sample
             weight = functools.reduce(operator.mul, (tables[a].weight(row[a], taps[a]) for a in taps))

@@ -3,8 +3,6 @@
 Each lane has its own taps. Where a vector's inputs lie too far apart for a window, lanes load one by one.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator
@@ -100,7 +98,8 @@ class PermuteRows(Phase):
         self, job: PhaseJob, start: Pointer, indices: Pointer, tap: Index, loaded: dict[Pointer, list[Value]]
     ) -> Value:
         """Each lane's input for one tap. `loaded` remembers the window that earlier taps used."""
-        window, widened, channels = self.window, self.widening(job), self.grid.channels
+        window, channels = self.window, self.grid.channels
+        widened = functools.partial(self.problem.widened, is_input=job.reads_input)
         if not window.registers:
             return widened((start + tap * channels).gather(indices[i] for i in range(window.lanes)))
         width, widens_first = self._register_lanes, window.dtype == self.problem.work_dtype

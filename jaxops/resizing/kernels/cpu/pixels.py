@@ -44,6 +44,6 @@ class BlendPixels(Phase):
     ) -> list[Value]:
         def samples(index: Value) -> list[Value]:
             loaded = ((source + index * self.grid.channels).load(lanes) for source in sources)
-            return list(map(self.widening(job), loaded))
+            return [self.problem.widened(vector, job.reads_input) for vector in loaded]
 
         return taps.weighted_sums(pixel, samples)

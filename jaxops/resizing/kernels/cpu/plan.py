@@ -1,7 +1,5 @@
 """Chooses the phases, their order and the tile size, by a rough model of cycles and caches."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
@@ -50,9 +48,7 @@ class Plan:
 
     @property
     def tiles(self) -> Extents:
-        return tuple(
-            ceil_div(axis.output_length, n) for axis, n in zip(self.grid.axes, self.tile, strict=True)
-        )
+        return self.grid.tile_counts(self.tile)
 
     def row_stride(self, reader: int) -> int:
         """Of the scratch rows that phase number `reader` reads, in elements."""
@@ -71,10 +67,8 @@ class Plan:
         for number, phase in enumerate(self.phases):
             source, result = self.boxes[number : number + 2]
             elements = math.prod(source[:-1]) * self.row_stride(number) if number else 0
-            parts += [
-                ceil_div(elements * phase.source_dtype.itemsize, costs.CACHE_LINE) * costs.CACHE_LINE,
-                phase.private_bytes(source, result),
-            ]
+            parts.append(round_up(elements * phase.source_dtype.itemsize, costs.CACHE_LINE))
+            parts.append(phase.private_bytes(source, result))
         return parts
 
     @property
@@ -169,7 +163,7 @@ def _pipelines(problem: Problem, grid: Grid, target: Target) -> Iterator[tuple[P
         phases, dtype = [], problem.source_dtype
         for kind, axes in kinds:
             phases.append(phase(kind, axes, dtype))
-            dtype = _stored_dtype(phases[-1])
+            dtype = problem.stored_dtype(phases[-1].rounding)
         if phases[0].reach <= grid.row.input_length * grid.channels:
             yield tuple(phases)
 
@@ -209,10 +203,3 @@ def _orders(problem: Problem, grid: Grid) -> Iterator[list[tuple[int, ...]]]:
                     yield from ([first, *rest] for rest in shares(axes - set(first)))
 
     yield from shares(frozenset(taps))
-
-
-def _stored_dtype(phase: Phase) -> np.dtype:
-    """What a phase's results are in scratch."""
-    if phase.rounding and phase.rounding.saturate_to is not None:
-        return phase.rounding.saturate_to
-    return phase.problem.work_dtype

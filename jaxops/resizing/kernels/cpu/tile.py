@@ -1,8 +1,5 @@
 """What a phase sees of the tile that it works on. All indices are those of the whole array."""
 
-from __future__ import annotations
-
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,6 +49,20 @@ class View(NamedTuple):
 Store = Callable[[Sequence[Index], Index, Value], None]
 
 
+class PhaseJob(NamedTuple):
+    writer: KernelWriter
+    source: View
+    source_box: Sequence[Span]
+    reads_input: bool  # as opposed to scratch
+    box: Sequence[Span]
+    store: Store
+    private: Pointer
+
+    @property
+    def extents(self) -> Extents:
+        return tuple(span.planned_count for span in self.box)
+
+
 @dataclass(frozen=True, eq=False)
 class Phase(ABC):
     """Reads one box of rows and writes another, which is resized along `axes`."""
@@ -94,30 +105,12 @@ class Phase(ABC):
         """The scratch memory that the phase needs for itself."""
         return 0
 
-    def widening(self, job: PhaseJob) -> Callable[[Value], Value]:
-        """Makes the samples that this phase loads ready for sums."""
-        return functools.partial(self.problem.widened, is_input=job.reads_input)
-
     @abstractmethod
     def cycles(self, source: Extents, result: Extents) -> float:
         """A rough time for one tile, apart from getting its boxes in and out of the first cache."""
 
     @abstractmethod
     def emit(self, job: PhaseJob) -> None: ...
-
-
-class PhaseJob(NamedTuple):
-    writer: KernelWriter
-    source: View
-    source_box: Sequence[Span]
-    reads_input: bool  # as opposed to scratch
-    box: Sequence[Span]
-    store: Store
-    private: Pointer
-
-    @property
-    def extents(self) -> Extents:
-        return tuple(span.planned_count for span in self.box)
 
 
 def row_blocks(code: Function, box: Sequence[Span], block_axis: int, block_size: int) -> Iterator[list[Row]]:

@@ -56,7 +56,8 @@ class TransposedRows(Phase):
 
         for block in row_blocks(code, job.box, axis, height):
             for column in code.blocks(start, input_width, lanes):
-                square = [self.widening(job)((job.source.row(row) + column).load(lanes)) for row in block]
+                loaded = ((job.source.row(row) + column).load(lanes) for row in block)
+                square = [self.problem.widened(vector, job.reads_input) for vector in loaded]
                 for offset, vector in enumerate(transpose(square + square[:1] * (lanes - height))):
                     (turned + (column + offset) * lanes).store(vector)
             for pixel in code.blocks(outputs.start, code.value(outputs.count), 1):

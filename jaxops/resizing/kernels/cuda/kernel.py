@@ -7,7 +7,7 @@ import numpy as np
 from jaxops.codegen.conversions import saturating_cast
 from jaxops.codegen.values import Value, minimum
 from jaxops.resizing.kernels.cuda.memory import Array, Lanes, split_index
-from jaxops.resizing.kernels.cuda.phase import Region, Store, emit_phase
+from jaxops.resizing.kernels.cuda.phase import Store, emit_phase
 from jaxops.resizing.kernels.cuda.plan import Plan
 from jaxops.resizing.kernels.cuda.result import emit_realignment, finishing_store
 from jaxops.runtime.cuda.device import Gpu, Kernel, KernelWriter
@@ -20,13 +20,13 @@ def write_kernel(plan: Plan, gpu: Gpu, writer_type: type[KernelWriter] = KernelW
     result = Array(writer.result(plan.dtypes[-1]), plan.output_shape)
     for number, phase in enumerate(plan.phases):
         corner = [outputs[axis] if axis in phase.axes else start for axis, start in enumerate(corner)]
-        region, destination = Region(corner, plan.boxes[number + 1]), result
+        destination = result
         if number < len(plan.shared_shapes):
             start = writer.shared() + plan.shared_halves[0] * (number % 2)
             destination = Array(start.to(plan.dtypes[number + 1]), plan.shared_shapes[number], corner)
         is_last = number == len(plan.phases) - 1
         store = finishing_store(writer, plan, destination) if is_last else _passing_store(destination)
-        emit_phase(writer, plan, number, source, region, store)
+        emit_phase(writer, plan, number, source, corner, store)
         if destination is not result:
             writer.barrier()
         source = destination

@@ -3,12 +3,10 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from jaxops.core.counts import ceil_div
-from jaxops.core.post_ops import PostOps
 from jaxops.resizing.kernels.cuda import costs
 from jaxops.resizing.kernels.cuda.plan import Plan
 from jaxops.resizing.kernels.cuda.planner import best_plan
@@ -36,19 +34,9 @@ def launches(problem: Problem, gpu: Gpu) -> list[Plan]:
 def _splits(problem: Problem) -> Iterator[list[Problem]]:
     most_taps = max((each.table.taps for each in problem.passes), default=0)
     if most_taps >= _MANY_TAPS and len(problem.passes) > 1:
-        yield one_by_one(problem, list(problem.passes))
+        yield problem.split([(each,) for each in problem.passes])
     if most_taps >= _LONG_SUM:
-        yield one_by_one(problem, [part for each in problem.passes for part in in_pieces(each)])
-
-
-def one_by_one(problem: Problem, passes: list[TabledPass]) -> list[Problem]:
-    """`problem` as one problem for each of `passes`, with sums in between."""
-    shape, dtype, sums, parts = problem.shape, problem.input_dtype, problem.work_dtype, []
-    for each in passes[:-1]:
-        parts.append(Problem(shape, dtype, (each,), sums, sums, PostOps((sums,))))
-        shape, dtype = parts[-1].output_shape, sums
-    last = replace(problem, shape=shape, input_dtype=dtype, passes=(passes[-1],))
-    return [*parts, last.with_operands(problem.operand_shapes)]
+        yield problem.split([(part,) for each in problem.passes for part in in_pieces(each)])
 
 
 def in_pieces(whole: TabledPass) -> list[TabledPass]:

@@ -3,8 +3,6 @@
 A GPU has no vector registers, so the elements that one thread handles together are a list of scalars.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,29 +1,22 @@
 """Writes one phase: each thread's share of a box of outputs."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from jaxops.codegen.function import Index, Variable
 from jaxops.codegen.values import Value, maximum, minimum
 from jaxops.core.counts import ceil_div
 from jaxops.resizing.kernels.cuda.memory import Array, Lanes, divide, split_index
-from jaxops.resizing.kernels.cuda.plan import Box, Phase, Plan
+from jaxops.resizing.kernels.cuda.plan import Box, Plan
 from jaxops.resizing.kernels.cuda.taps import Samples, Taps
 from jaxops.runtime.cuda.device import KernelWriter
 
+Point = list[Value]  # a coordinate for each axis
 # store(coordinates, lanes), for a vector of neighbouring elements
 Store = Callable[[Sequence[Value], Lanes], None]
 Summer = Callable[[Samples], Lanes]
-
-
-class Region(NamedTuple):
-    corner: Sequence[Value]
-    box: Box
 
 
 def each_item(writer: KernelWriter, plan: Plan, counts: Sequence[int]) -> Iterator[list[Value]]:
@@ -37,9 +30,9 @@ def each_item(writer: KernelWriter, plan: Plan, counts: Sequence[int]) -> Iterat
 
 
 def emit_phase(
-    writer: KernelWriter, plan: Plan, number: int, source: Array, region: Region, store: Store
+    writer: KernelWriter, plan: Plan, number: int, source: Array, corner: Point, store: Store
 ) -> None:
-    phase, counts = plan.phases[number], plan.items(number)
+    phase = plan.phases[number]
     taps, open_sums, dtype = {}, [], source.dtype
     first_axis = next((axis for each in plan.phases for axis in each.axes), None)
     for axis, per_round in plan.unrolling(phase).items():
@@ -52,8 +45,8 @@ def emit_phase(
         else:
             taps[axis] = write(plan.grid.axes[axis], per_round=per_round)
         dtype = plan.problem.work_dtype
-    for item in each_item(writer, plan, counts):
-        share = _Share(plan, phase, taps, source, region, item, counts[-1])
+    for item in each_item(writer, plan, plan.items(number)):
+        share = _Share(plan, number, taps, source, corner, item)
         if phase.spreads:
             share.spread(open_sums, store)
         elif phase.slides:
@@ -66,23 +59,16 @@ class _Share:
     """One thread's vectors on their way along the phase's walk. What stays the same is loaded up front."""
 
     def __init__(
-        self,
-        plan: Plan,
-        phase: Phase,
-        taps: dict[int, Taps],
-        source: Array,
-        region: Region,
-        item: list[Value],
-        across: int,
+        self, plan: Plan, number: int, taps: dict[int, Taps], source: Array, corner: Point, item: Point
     ) -> None:
+        phase, box, row = plan.phases[number], plan.boxes[number + 1], plan.grid.row_axis
         self._code, self._plan, self._phase = item[0].code, plan, phase
         self._taps, self._source = taps, source
-        (corner, box), row = region, plan.grid.row_axis
         self._steps, self._at_once = phase.steps(box), plan.steps_at_once(phase, box)
         item[phase.walk] = minimum(item[phase.walk] * self._steps, box[phase.walk] - self._steps)
         self._position = [corner[axis] + item[axis] for axis in range(row)]
 
-        last = ceil_div(box[-1], phase.width) - 1
+        across, last = plan.items(number)[-1], ceil_div(box[-1], phase.width) - 1
         vectors = [
             item[-1] + start if start + across - 1 <= last else minimum(item[-1] + start, last)
             for start in range(0, across * phase.groups, across)
@@ -94,7 +80,7 @@ class _Share:
         for axis, coordinate in enumerate(self._position):
             if axis != phase.walk:
                 base += self._enter(axis, coordinate)
-        self._cursors = [base + source.offset(row, column) for column in self._enter_row(region)]
+        self._cursors = [base + source.offset(row, column) for column in self._enter_row(corner, box)]
         self._width = 1 if row in taps else phase.width
 
     def step(self, store: Store) -> None:
@@ -154,14 +140,14 @@ class _Share:
         self._summers[axis] = self._taps[axis].summer([output])
         return self._source.offset(axis, self._taps[axis].first(output))
 
-    def _enter_row(self, region: Region) -> list[Value]:
+    def _enter_row(self, corner: Point, box: Box) -> list[Value]:
         """The columns where loads start: one for each vector, or for each lane if the row is resized."""
         row, channels, width = self._plan.grid.row_axis, self._plan.grid.channels, self._phase.width
         if row not in self._taps:
             return self._columns
         columns = [column + lane for column in self._columns for lane in range(width)]
-        if region.box[-1] % width:
-            columns = [minimum(column, region.corner[-1] + (region.box[-1] - 1)) for column in columns]
+        if box[-1] % width:
+            columns = [minimum(column, corner[-1] + (box[-1] - 1)) for column in columns]
         places = [divide(column, channels) for column in columns]
         self._summers[row] = self._taps[row].summer([pixel for pixel, _ in places])
         return [self._taps[row].first(pixel) * channels + channel for pixel, channel in places]

@@ -4,8 +4,6 @@ A block computes one tile of the result. The tile passes through phases, with sh
 A phase applies any number of passes as a product of their taps; with none, it only copies.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,9 +71,7 @@ class Plan:
 
     @cached_property
     def tiles(self) -> tuple[int, ...]:
-        return tuple(
-            ceil_div(axis.output_length, size) for axis, size in zip(self.grid.axes, self.tile, strict=True)
-        )
+        return self.grid.tile_counts(self.tile)
 
     @property
     def realigns(self) -> bool:
@@ -110,11 +106,10 @@ class Plan:
         """Of the input, and of each phase's results."""
         dtypes = [self.problem.source_dtype]
         for phase in self.phases[:-1]:
-            rounding = self.grid.axes[phase.axes[-1]].rounding if phase.axes else None
-            if rounding and rounding.saturate_to is not None:
-                dtypes.append(np.dtype(rounding.saturate_to))
+            if phase.axes:
+                dtypes.append(self.problem.stored_dtype(self.grid.axes[phase.axes[-1]].rounding))
             else:
-                dtypes.append(self.problem.work_dtype if phase.axes else dtypes[-1])
+                dtypes.append(dtypes[-1])
         return [*dtypes, self.problem.post_ops.dtype]
 
     @cached_property

@@ -4,8 +4,6 @@ When an axis shrinks under a wide filter, neighbouring windows overlap several t
 are cut into chunks, where chunk `c` ends with the window of output `c` and adds to the next few outputs too.
 """
 
-from __future__ import annotations
-
 import weakref
 
 import numpy as np

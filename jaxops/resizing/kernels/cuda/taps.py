@@ -1,7 +1,5 @@
 """One pass in device code: its table, and the weighted sums that it makes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -40,7 +38,7 @@ class Taps:
         self._code, self._problem, self._rounding = writer.code, problem, axis.rounding
         self._outputs, self.count = weights.shape
         self._lanes, self._round, self._reads_input = lanes, per_round, reads_input
-        is_unsigned = sample_dtype in (U8, U16) and not problem.changes_inputs
+        is_unsigned = sample_dtype in (U8, U16) and problem.zero_point == 0 and problem.gain == 1
         self._as_subnormals = problem.work_dtype == F32 and is_unsigned and _has_modest_weights(problem)
         self._can_be_absent = (weights == 0).any(axis=0) & (not problem.zero_weights_suffice)
         self._first = writer.table(axis.table.first.astype(I32))

@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from jaxops.resizing.kernels.cuda.kernel import write_kernel
-from jaxops.resizing.kernels.cuda.launches import in_pieces, launches, one_by_one
+from jaxops.resizing.kernels.cuda.launches import in_pieces, launches
 from jaxops.resizing.kernels.cuda.moves import Move, is_usable, moves
 from jaxops.resizing.kernels.cuda.planner import first_plans
 from jaxops.resizing.resampling import Rounding
@@ -183,7 +183,7 @@ def test_booleans_as_data_operand_and_result(run, rng):
 def test_long_sums_in_pieces(run, dtype, accumulator, rounding):
     x = noise_with_holes((700, 5, 600), dtype)
     problem = problem_for(x, ragged_resampling(x, {2: 4, 0: 3}, 300, np.dtype(accumulator), rounding))
-    parts, result = one_by_one(problem, [part for each in problem.passes for part in in_pieces(each)]), x
+    parts, result = problem.split([(part,) for each in problem.passes for part in in_pieces(each)]), x
     assert len(parts) == 4
     for part in parts:
         result = run(first_plans(part)[0], result)
@@ -194,7 +194,7 @@ def test_long_sums_in_pieces(run, dtype, accumulator, rounding):
 def test_an_operand_follows_its_problem_into_the_last_launch(run, rng):
     x, scale = oracle.noise(rng, (9, 200, 3), "float32"), np.float32([1, 2, 3])
     problem = resize_problem(x, (8, 2), (0, 1), post_op=jnp.multiply, operands=[scale])
-    first, last = one_by_one(problem, list(problem.passes))
+    first, last = problem.split([(each,) for each in problem.passes])
     sums, operand = run(first_plans(first)[0], x), np.broadcast_to(scale, last.operand_shapes[0])
     oracle.assert_rounded(run(first_plans(last)[0], sums, operand), exact_result(problem, x) * scale)
 
