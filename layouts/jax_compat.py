@@ -77,11 +77,6 @@ def lower_function(ctx: LoweringContext, function: Callable[..., jax.Array], *ar
     return mlir.lower_fun(function, multiple_results=False)(ctx, *args)
 
 
-def types_at(ctx: LoweringContext) -> tuple[Any, Any]:
-    """Those of the operands, and that of the one result."""
-    return ctx.avals_in, ctx.avals_out[0]
-
-
 def is_in_memory(value: ir.Value) -> bool:
     """Whether XLA would read an operand from memory, as opposed to computing it on the way."""
     while isinstance(value.owner, ir.Operation | ir.OpView):
@@ -268,13 +263,8 @@ def allows_custom_derivative(program: ClosedJaxpr) -> bool:
 def params_of_values(eqn: JaxprEqn) -> dict[str, Any]:
     """Without those that matter only to grad and vmap, and that are new objects in every trace."""
     rules = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule", "policy", "hijax")
-    has_rules = eqn.primitive.name in (
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "custom_vmap_call",
-        "name",
-        "remat2",
-    )
+    with_rules = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "name", "remat2")
+    has_rules = eqn.primitive.name in with_rules
     return {key: value for key, value in eqn.params.items() if not (has_rules and key in rules)}
 
 

@@ -60,11 +60,8 @@ class Library:
         with llvm.create_lljit_compiler(use_jit_link=True) as linker:
             self._tracker = builder.link(linker, "jaxops")  # it shares ownership of the linker
         self.addresses = [self._tracker[symbol] for symbol in symbols]
+        self.entry = self.addresses[0]
         self.size = len(image) + _LINKER_BYTES
-
-    @property
-    def entry(self) -> int:
-        return self.addresses[0]
 
     def close(self) -> None:
         self._tracker.close()

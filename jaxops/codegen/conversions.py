@@ -66,10 +66,8 @@ def _truncate(x: Value, dtype: np.dtype) -> Value:
     if dtype.itemsize < 4:
         return clamp_to(x, dtype).cast("fptosi", I32).resized(dtype)
     # The largest integer may round up as a float, and then it would not convert back.
-    high = np.iinfo(dtype).max
-    return select(
-        x >= high, high, clamp_to(x, dtype).cast("fptosi" if dtype.kind == "i" else "fptoui", dtype)
-    )
+    high, instruction = np.iinfo(dtype).max, "fptosi" if dtype.kind == "i" else "fptoui"
+    return select(x >= high, high, clamp_to(x, dtype).cast(instruction, dtype))
 
 
 def _widen(x: Value) -> Value:

@@ -1,7 +1,5 @@
 """The instructions that add products to a vector of sums. An inner loop takes any one of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

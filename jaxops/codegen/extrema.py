@@ -5,7 +5,7 @@ x86's own instructions return one fixed operand in both cases, so floats take bo
 
 import math
 
-from jaxops.codegen.values import Value, maximum, minimum, select, unsigned
+from jaxops.codegen.values import Value, maximum, minimum, select
 
 
 def larger(a: Value, b: Value) -> Value:
@@ -14,7 +14,7 @@ def larger(a: Value, b: Value) -> Value:
         return maximum(a, b)
     if b.known == 0 and math.copysign(1, b.known) > 0:
         return select(a <= b, b, a)
-    first, second = _bits(maximum(a, b)), _bits(maximum(b, a))
+    first, second = maximum(a, b).as_unsigned(), maximum(b, a).as_unsigned()
     # They differ for a NaN, which the `or` keeps, and for opposite zeros, where this is -0 - -0.
     return (first | second).view(a.dtype) - (first ^ second).view(a.dtype)
 
@@ -23,7 +23,7 @@ def smaller(a: Value, b: Value) -> Value:
     a, b = _constant_last(a, b)
     if a.dtype.kind != "f" or _is_nonzero_number(b):
         return minimum(a, b)
-    return (_bits(minimum(a, b)) | _bits(minimum(b, a))).view(a.dtype)
+    return (minimum(a, b).as_unsigned() | minimum(b, a).as_unsigned()).view(a.dtype)
 
 
 def _constant_last(a: Value, b: Value) -> tuple[Value, Value]:
@@ -32,7 +32,3 @@ def _constant_last(a: Value, b: Value) -> tuple[Value, Value]:
 
 def _is_nonzero_number(x: Value) -> bool:
     return x.known is not None and abs(x.known) > 0
-
-
-def _bits(x: Value) -> Value:
-    return x.view(unsigned(x.dtype.itemsize))

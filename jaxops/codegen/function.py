@@ -13,6 +13,7 @@ from jaxops.codegen.values import I64, Pointer, Value, literal, minimum, type_na
 
 # A count or an index: an int where it is known while generating, or else a value.
 Index = Any
+Update = Callable[[Index, Any], list[Value]]  # from an index and a state to the next state
 
 
 class Module:
@@ -116,8 +117,8 @@ class Function:
             shared.leave(body(*shared.parameters))
         return self.call(name, *arguments, like=first)
 
-    def leave(self, result: Value | Pointer | None = None) -> None:
-        self.emit("ret void" if result is None else f"ret {result}")
+    def leave(self, result: Value) -> None:
+        self.emit(f"ret {result}")
         self.emit(f"{self._label()}:")
 
     @contextmanager
@@ -168,16 +169,20 @@ class Function:
         for index in self.range(start, start + count, size):
             yield minimum(index, last)
 
-    def fold(self, count: Index, step: Callable[[Index, Any], list[Value]]) -> list[Value]:
+    def fold(self, count: Index, step: Update) -> list[Value]:
         """`state = step(i, state)` for each i below `count`, from None. An int count is unrolled."""
         state = step(0, None)
         if isinstance(count, int):
             for index in range(1, count):
                 state = step(index, state)
             return state
+        return self.carry(1, count, state, step)  # so a count that is a value must be at least 2
+
+    def carry(self, start: Index, stop: Index, state: Sequence[Value], step: Update) -> list[Value]:
+        """`state = step(i, state)` in a loop over `range(start, stop)`."""
         variables = [self.variable(value) for value in state]
-        for position in self.range(1, count):  # so a count that is a value must be at least 2
-            state = step(position, [variable.value for variable in variables])
+        for index in self.range(start, stop):
+            state = step(index, [variable.value for variable in variables])
             for variable, value in zip(variables, state, strict=True):
                 variable.value = value
         return [variable.value for variable in variables]

@@ -13,19 +13,7 @@ from jaxops.codegen import transcendentals
 from jaxops.codegen.conversions import convert
 from jaxops.codegen.extrema import larger, smaller
 from jaxops.codegen.function import Module
-from jaxops.codegen.values import (
-    BF16,
-    BOOL,
-    DTYPES,
-    F16,
-    F32,
-    F64,
-    Value,
-    intrinsic,
-    minimum,
-    select,
-    unsigned,
-)
+from jaxops.codegen.values import BF16, BOOL, DTYPES, F16, F32, F64, Value, intrinsic, minimum, select
 from jaxops.core.post_ops import PostOps, Step
 
 MAX_STEPS = 256
@@ -119,13 +107,13 @@ def _quotient(a: Value, b: Value) -> Value:
 
 
 def _shift(shift: Callable[[Value, Value], Value], x: Value, count: Value) -> Value:
-    bits, count = x.view(unsigned(x.dtype.itemsize)), count.view(unsigned(x.dtype.itemsize))
+    bits, count = x.as_unsigned(), count.as_unsigned()
     return select(count < 8 * x.dtype.itemsize, shift(bits, count), 0).view(x.dtype)
 
 
 def _shift_arithmetic(x: Value, count: Value) -> Value:
     signed = np.dtype(f"i{x.dtype.itemsize}")
-    count = minimum(count.view(unsigned(x.dtype.itemsize)), 8 * x.dtype.itemsize - 1)
+    count = minimum(count.as_unsigned(), 8 * x.dtype.itemsize - 1)
     return (x.view(signed) >> count.view(signed)).view(x.dtype)
 
 

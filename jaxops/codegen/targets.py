@@ -55,16 +55,13 @@ class Target:
         return code
 
 
-def _avx512_permutes() -> tuple[Permute, ...]:
-    names = {8: ("di", "q"), 4: ("si", "d"), 2: ("hi", "hi"), 1: ("qi", "qi")}
-    return tuple(
-        Permute(unit, 64, (f"x86.avx512.permvar.{one}.512", f"x86.avx512.vpermi2var.{two}.512"))
-        for unit, (one, two) in names.items()
-    )
-
-
 _X86 = "x86_64-unknown-linux-gnu"
 _BYTE_SHUFFLE = Permute(1, 16, ("x86.ssse3.pshuf.b.128",))
+_WORD_PERMUTE = Permute(4, 32, ("x86.avx2.permd",))
+_AVX512_PERMUTES = tuple(
+    Permute(unit, 64, (f"x86.avx512.permvar.{one}.512", f"x86.avx512.vpermi2var.{two}.512"))
+    for unit, one, two in ((8, "di", "q"), (4, "si", "d"), (2, "hi", "hi"), (1, "qi", "qi"))
+)
 _AVX2 = "+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe"  # what x86-64-v3 lets LLVM use
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 _BYTE_DOTS = {64: "+avx512vnni", 32: "+avxvnni", 16: "+dotprod"}  # by the width of a vector
@@ -75,11 +72,9 @@ _TABLE_LOOKUP = Permute(1, 16, tuple(f"aarch64.neon.tbl{count}.v16i8" for count 
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512vbmi", Machine(_X86, "x86-64", f"{_AVX512},+avx512vbmi"), 64, _avx512_permutes()),
-        Target("avx512", Machine(_X86, "x86-64", _AVX512), 64, (*_avx512_permutes()[:3], _BYTE_SHUFFLE)),
-        Target(
-            "avx2", Machine(_X86, "x86-64", _AVX2), 32, (Permute(4, 32, ("x86.avx2.permd",)), _BYTE_SHUFFLE)
-        ),
+        Target("avx512vbmi", Machine(_X86, "x86-64", f"{_AVX512},+avx512vbmi"), 64, _AVX512_PERMUTES),
+        Target("avx512", Machine(_X86, "x86-64", _AVX512), 64, (*_AVX512_PERMUTES[:3], _BYTE_SHUFFLE)),
+        Target("avx2", Machine(_X86, "x86-64", _AVX2), 32, (_WORD_PERMUTE, _BYTE_SHUFFLE)),
         Target("neon", Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), 16, (_TABLE_LOOKUP,)),
     )
 }

@@ -104,9 +104,8 @@ class Value:
 
     def derive(self, instruction: str, dtype: np.dtype | None = None) -> Value:
         """The result of `instruction`, which has as many lanes as this value."""
-        return Value(
-            self.code, self.code.assign(instruction), self.dtype if dtype is None else dtype, self.lanes
-        )
+        dtype = self.dtype if dtype is None else dtype
+        return Value(self.code, self.code.assign(instruction), dtype, self.lanes)
 
     def like(self, number: Any) -> Value:
         return self.code.constant(number, self.dtype, self.lanes)
@@ -128,6 +127,9 @@ class Value:
         target = type_name(dtype, lanes)
         name = self.name if target == self.type else self.code.assign(f"bitcast {self} to {target}")
         return Value(self.code, name, dtype, lanes)
+
+    def as_unsigned(self) -> Value:
+        return self.view(unsigned(self.dtype.itemsize))
 
     def splat(self, lanes: int | None) -> Value:
         if self.lanes == lanes or lanes is None:
@@ -167,7 +169,8 @@ class Pointer:
         if isinstance(count, int) and count == 0:
             return self
         offset = count if isinstance(count, Value) else f"i64 {count}"
-        return self._like(self.code.assign(f"getelementptr {_TYPES[self._stored]}, {self}, {offset}"))
+        name = self.code.assign(f"getelementptr {_TYPES[self._stored]}, {self}, {offset}")
+        return Pointer(self.code, name, self.dtype, read_only=self.read_only, space=self.space)
 
     def __getitem__(self, index: Value | int) -> Value:
         return (self + index).load()
@@ -179,24 +182,13 @@ class Pointer:
     def _stored(self) -> np.dtype:
         return U8 if self.dtype == BOOL else self.dtype
 
-    def _like(self, name: str, dtype: np.dtype | None = None) -> Pointer:
-        return Pointer(
-            self.code,
-            name,
-            self.dtype if dtype is None else dtype,
-            read_only=self.read_only,
-            space=self.space,
-        )
-
     def to(self, dtype: np.dtype) -> Pointer:
-        return self._like(self.name, dtype)
+        return Pointer(self.code, self.name, dtype, read_only=self.read_only, space=self.space)
 
     def load(self, lanes: int | None = None, *, align: int | None = None) -> Value:
         stored, note = self._stored, ", !invariant.load !{}" if self.read_only else ""
-        name = self.code.assign(
-            f"load {type_name(stored, lanes)}, {self}, align {align or stored.itemsize}{note}"
-        )
-        value = Value(self.code, name, stored, lanes)
+        instruction = f"load {type_name(stored, lanes)}, {self}, align {align or stored.itemsize}{note}"
+        value = Value(self.code, self.code.assign(instruction), stored, lanes)
         return value.differs(0) if self.dtype == BOOL else value
 
     def store(self, value: Value, *, align: int | None = None) -> None:

@@ -1,7 +1,5 @@
 """What a kernel needs to know of a layer: its shapes, windows and layouts, and how its weights are packed."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -36,22 +34,6 @@ class Slide(NamedTuple):
 
     def outputs(self, inputs: int) -> int:
         return max((self.before + inputs + self.after - self.reach(1)) // self.stride + 1, 0)
-
-
-@dataclass(frozen=True)
-class WeightFormat(ABC):
-    """Unpacked, weights are (outputs, inputs, *window) or (*window, inputs, outputs)."""
-
-    outputs_last: bool = False
-    arrays: ClassVar[tuple[str, ...]]  # what each of the packed arrays is
-
-    @abstractmethod
-    def pack(self, layer: Geometry, weights: Any) -> list[Any]:
-        """NumPy input gives NumPy results."""
-
-    @abstractmethod
-    def unpack(self, layer: Geometry, packed: Any) -> Any:
-        """From the first of the arrays, and always with the outputs first."""
 
 
 class Geometry:
@@ -130,6 +112,22 @@ class Geometry:
             limits = np.iinfo(self.dtype)
             return {"max": limits.min, "min": limits.max}.get(self.reduction, self.zero_point)
         return {"max": -math.inf, "min": math.inf}.get(self.reduction, 0.0)
+
+
+@dataclass(frozen=True)
+class WeightFormat(ABC):
+    """Unpacked, weights are (outputs, inputs, *window) or (*window, inputs, outputs)."""
+
+    outputs_last: bool = False
+    arrays: ClassVar[tuple[str, ...]]  # what each of the packed arrays is
+
+    @abstractmethod
+    def pack(self, layer: Geometry, weights: Any) -> list[Any]:
+        """NumPy input gives NumPy results."""
+
+    @abstractmethod
+    def unpack(self, layer: Geometry, packed: Any) -> Any:
+        """From the first of the arrays, and always with the outputs first."""
 
 
 def as_operand(x: Any, layout: Layout) -> Any:

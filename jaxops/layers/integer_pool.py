@@ -34,9 +34,8 @@ def integer_pool(x: jax.Array, windows: Sequence[Window], takes_max: bool) -> ja
             # XLA would otherwise redo the op before for every tap.
             x = jax.lax.optimization_barrier(jax.lax.pad(x, identity, config))
             span = x.shape[axis] - (length - 1) * gap
-            taps = (
-                jax.lax.slice_in_dim(x, tap * gap, tap * gap + span, stride, axis) for tap in range(length)
-            )
+            starts = (tap * gap for tap in range(length))
+            taps = (jax.lax.slice_in_dim(x, start, start + span, stride, axis) for start in starts)
             x = functools.reduce(combine, taps)
         return x
 

@@ -1,7 +1,5 @@
 """What convolutions, matmuls and pools share as anchors: a window that slides over data in any layout."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -64,9 +62,8 @@ class Layer(Geometry, Anchor):
             return definition(data, *weights)
         # JAX's types cannot follow every split through the definition, such as that of a matmul's rows.
         names = {each.axis: name for name, each in zip(sharding.spec, self.source.physical_axes) if name}  # noqa: B905
-        result = sharding.update(
-            spec=PartitionSpec(*(names.get(each.axis) for each in self.target.physical_axes))
-        )
+        spec = PartitionSpec(*(names.get(each.axis) for each in self.target.physical_axes))
+        result = sharding.update(spec=spec)
         untyped = jax.sharding.auto_axes(definition, axes=sharding.mesh.explicit_axes, out_sharding=result)
         return untyped(data, *weights)
 
@@ -89,15 +86,13 @@ class Layer(Geometry, Anchor):
         free = [0] if is_apart and batch not in (*self.source.blocks, *self.target.blocks) else []
         order = [batch, *(axis for axis in range(rank) if axis != batch)]
         names = {axis: each for axis, each in zip(axes, typed.partitions, strict=False) if each}
-        spec = spread.spec_for(
-            [shape[axis] for axis in order], typed.update(partitions=map(names.get, order)), free
-        )
+        typed = typed.update(partitions=map(names.get, order))
+        spec = spread.spec_for([shape[axis] for axis in order], typed, free)
         return spec if isinstance(spec, str) else tuple(spec[order.index(axis)] for axis in range(rank))
 
     def shards(self, op: Fused, call: Call, spread: Spread) -> Shards | str:
-        spec = self.split(
-            call.result.sharding.spec, [each.axis for each in self.target.physical_axes], spread
-        )
+        axes = [each.axis for each in self.target.physical_axes]
+        spec = self.split(call.result.sharding.spec, axes, spread)
         if isinstance(spec, str):
             return spec
 
@@ -117,11 +112,8 @@ class Layer(Geometry, Anchor):
         count, batch, layouts = arrays[0].shape[axes[0]], self.shape[0], (self.source, self.target)
         if not all(each.physical_axes[0] == PhysicalAxis(0) and 0 not in each.blocks for each in layouts):
             return None
-        if (
-            not isinstance(count, int)
-            or not count
-            or any(axis is not None for axis in op.by_role(axes).weights)
-        ):
+        maps_weights = any(axis is not None for axis in op.by_role(axes).weights)
+        if not isinstance(count, int) or not count or maps_weights:
             return None
         if any(_may_be_split_inside(x, axis, batch) for x, axis in zip(arrays, axes, strict=True)):
             return None

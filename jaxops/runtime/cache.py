@@ -18,10 +18,7 @@ _DEFAULT_MEGABYTES = "32"
 
 class Code(Protocol):
     size: int  # in bytes
-
-    @property
-    def entry(self) -> int:
-        """What the platform's handler runs."""
+    entry: int  # what the platform's handler runs
 
     def close(self) -> None: ...
 

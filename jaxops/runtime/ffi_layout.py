@@ -137,11 +137,11 @@ class Record:
 
     def __init__(self, address: Pointer | Value, layout: np.dtype) -> None:
         self.start = address if isinstance(address, Pointer) else address.code.pointer(address)
-        self.layout = layout
+        self.code, self.layout = address.code, layout
 
     @classmethod
     def on_stack(cls, code: Function, layout: np.dtype) -> "Record":
-        return cls(code.stack(np.dtype(np.uint8), layout.itemsize), layout)
+        return cls(code.stack(U8, layout.itemsize), layout)
 
     def field(self, name: str) -> Pointer:
         assert self.layout.fields is not None
@@ -150,7 +150,7 @@ class Record:
 
     def __getitem__(self, name: str) -> Any:
         field = self.field(name)
-        return Record(field.to(np.dtype(np.uint8)), field.dtype) if field.dtype.names else field.load()
+        return Record(field.to(U8), field.dtype) if field.dtype.names else field.load()
 
     def update(self, **values: Any) -> None:
         for name, value in values.items():
@@ -165,34 +165,41 @@ def call_api(api: Value, function: str, **arguments: Any) -> tuple[Value, Record
     return code.call(code.pointer(Record(api, API)[function]), record.start, like=api), record
 
 
-def answer_metadata_query(frame: Record, traits: int, state_type: Pointer) -> None:
-    """Emits the opening of every handler: XLA first calls it only to ask which API it speaks."""
-    code = frame.start.code
-    with code.when(frame["extension_start"].differs(0)):
-        query = Record(frame["extension_start"], METADATA_QUERY)
-        with code.when(query["extension_base"]["type"].equals(METADATA_EXTENSION)):
-            metadata = Record(query["metadata"], METADATA)
-            major, minor = API_VERSION
-            metadata["api_version"].update(
-                struct_size=VERSION.itemsize, extension_start=0, major_version=major, minor_version=minor
-            )
-            metadata.update(traits=traits)
-            metadata["state_type_id"].update(type_id=state_type[0])
-            code.leave(code.constant(0))
+class Frame(Record):
+    """What XLA passes to a handler."""
 
+    def answer_metadata_query(self, traits: int, state_type: Pointer) -> None:
+        """Emits the opening of every handler: XLA first calls it only to ask which API it speaks."""
+        with self.code.when(self["extension_start"].differs(0)):
+            query = Record(self["extension_start"], METADATA_QUERY)
+            with self.code.when(query["extension_base"]["type"].equals(METADATA_EXTENSION)):
+                metadata = Record(query["metadata"], METADATA)
+                major, minor = API_VERSION
+                metadata["api_version"].update(
+                    struct_size=VERSION.itemsize, extension_start=0, major_version=major, minor_version=minor
+                )
+                metadata.update(traits=traits)
+                metadata["state_type_id"].update(type_id=state_type[0])
+                self.code.leave(self.code.constant(0))
 
-def buffer_address(frame: Record, group: str, index: Value | int) -> Value:
-    """The data of one operand (`group` "args") or result ("rets")."""
-    return Record(_member(frame, group, index), BUFFER)["data"]
+    def access_state(self, function: str, state_type: Pointer, state: Value | int) -> tuple[Value, Record]:
+        api, ctx = self["api"], self["ctx"]
+        return call_api(api, function, ctx=ctx, stage=STAGE_INSTANTIATE, type_id=state_type, state=state)
 
+    def buffer_address(self, group: str, index: Value | int) -> Value:
+        """The data of one operand (`group` "args") or result ("rets")."""
+        return Record(self._member(group, index), BUFFER)["data"]
 
-def integer_attribute(frame: Record, index: int) -> Value:
-    """An int64 attribute, by its place in the order of their names."""
-    return frame.start.code.pointer(Record(_member(frame, "attrs", index), SCALAR)["value"]).to(I64)[0]
+    def integer_attribute(self, index: int) -> Value:
+        """An int64 attribute, by its place in the order of their names."""
+        return self.code.pointer(Record(self._member("attrs", index), SCALAR)["value"]).to(I64)[0]
 
+    def fail(self, message: Pointer) -> None:
+        """Returns from the handler with an XLA error."""
+        self.code.leave(call_api(self["api"], "Error_Create", message=message, errc=ERROR_INTERNAL)[0])
 
-def _member(frame: Record, group: str, index: Value | int) -> Value:
-    return frame.start.code.pointer(frame[group][group]).to(I64)[index]
+    def _member(self, group: str, index: Value | int) -> Value:
+        return self.code.pointer(self[group][group]).to(I64)[index]
 
 
 def c_string(code: Function, text: str, size: int = 0) -> Pointer:
@@ -201,8 +208,3 @@ def c_string(code: Function, text: str, size: int = 0) -> Pointer:
     string = code.stack(U8, max(size, len(characters)))
     string.store(code.vector(characters, U8))
     return string
-
-
-def fail(frame: Record, message: Pointer) -> None:
-    """Returns from the handler with an XLA error."""
-    frame.start.code.leave(call_api(frame["api"], "Error_Create", message=message, errc=ERROR_INTERNAL)[0])

@@ -18,18 +18,7 @@ from jaxops.codegen.function import Function, Module
 from jaxops.codegen.interrupts import uninterrupted
 from jaxops.codegen.values import I64, Pointer, Value
 from jaxops.runtime import cache, slots
-from jaxops.runtime.ffi_layout import (
-    CALL_FRAME,
-    MAX_BUFFERS,
-    STAGE_INSTANTIATE,
-    TYPE_INFO,
-    Record,
-    answer_metadata_query,
-    c_string,
-    call_api,
-    fail,
-    integer_attribute,
-)
+from jaxops.runtime.ffi_layout import CALL_FRAME, MAX_BUFFERS, TYPE_INFO, Frame, Record, c_string
 
 _NOT_LOADED = (
     "this executable calls a jaxops kernel that this process has not generated; lower the same function "
@@ -40,7 +29,7 @@ Keep = Callable[[object], None]  # keeps its argument for as long as the program
 
 
 class FfiTarget:
-    def __init__(self, platform: str, emit_run: Callable[[Record, Value], None], traits: int = 0) -> None:
+    def __init__(self, platform: str, emit_run: Callable[[Frame, Value], None], traits: int = 0) -> None:
         """`emit_run(frame, entry)` writes the code that runs a kernel, given the `entry` of its `Code`."""
         self._platform, self._emit_run, self._traits = platform, emit_run, traits
         self._name = f"jaxops_{platform.lower()}_kernel"  # so that no handler gets another platform's code
@@ -55,10 +44,8 @@ class FfiTarget:
         keep(cache.lease(key, load))
         if not self._is_registered:
             self._register()
-        attributes = {"kernel": key, **{f"launch_{name}": value for name, value in launch.items()}}
-        return jax.ffi.ffi_call(self._name, results)(
-            *inputs, **{k: np.int64(v) for k, v in attributes.items()}
-        )
+        attributes = {f"launch_{name}": np.int64(value) for name, value in launch.items()}
+        return jax.ffi.ffi_call(self._name, results)(*inputs, kernel=np.int64(key), **attributes)
 
     @uninterrupted
     def _register(self) -> None:
@@ -84,30 +71,23 @@ class FfiTarget:
 
     def _emit_instantiate(self, code: Function) -> None:
         frame = self._open_handler(code)
-        key = integer_attribute(frame, 0)
+        key = frame.integer_attribute(0)
         slot = code.call(code.pointer(code.constant(slots.address_of("hold"))), key, like=key)
         with code.when(slot.equals(0)):
-            fail(frame, c_string(code, _NOT_LOADED))
-        error, _ = _access_state(frame, "State_Set", slot)
+            frame.fail(c_string(code, _NOT_LOADED))
+        error, _ = frame.access_state("State_Set", Pointer(code, "@type_id"), slot)
         with code.when(error.differs(0)):
             code.call(code.pointer(code.constant(slots.address_of("release"))), slot)
         code.leave(error)
 
     def _emit_execute(self, code: Function) -> None:
         frame = self._open_handler(code)
-        error, answer = _access_state(frame, "State_Get", 0)
+        error, answer = frame.access_state("State_Get", Pointer(code, "@type_id"), 0)
         with code.when(error.differs(0)):
             code.leave(error)
         self._emit_run(frame, Record(answer["state"], slots.SLOT)["entry"])
 
-    def _open_handler(self, code: Function) -> Record:
-        frame = Record(code.parameters[0], CALL_FRAME)
-        answer_metadata_query(frame, self._traits, Pointer(code, "@type_id", I64))
+    def _open_handler(self, code: Function) -> Frame:
+        frame = Frame(code.parameters[0], CALL_FRAME)
+        frame.answer_metadata_query(self._traits, Pointer(code, "@type_id", I64))
         return frame
-
-
-def _access_state(frame: Record, function: str, state: Value | int) -> tuple[Value, Record]:
-    type_id = Pointer(frame.start.code, "@type_id")
-    return call_api(
-        frame["api"], function, ctx=frame["ctx"], stage=STAGE_INSTANTIATE, type_id=type_id, state=state
-    )

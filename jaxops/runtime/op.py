@@ -111,8 +111,8 @@ def op_of(eqn: JaxprEqn) -> Op | None:
 
 
 def _lower(read: Callable[..., Op], platform: str, ctx: LoweringContext, *args: Any, **params: Any) -> Any:
-    op, (types, result) = read(**params), jax_compat.types_at(ctx)
-    call = Call(types, result, platform)
+    types: Any = ctx.avals_in
+    op, call = read(**params), Call(types, ctx.avals_out[0], platform)
     if platform and op.why_no_kernel(call) != NOT_NEEDED:  # Reading the shardings takes time.
         large = (value for value, each in zip(args, types, strict=True) if _is_large(each.size))
         follows_xla = not all(map(jax_compat.is_in_memory, large))

@@ -108,10 +108,8 @@ def automatic_axes(mesh: AbstractMesh) -> set[str]:
 
 def broadcast_spec(shape: Sequence[int], spec: Spec) -> Spec:
     """For an operand that is broadcast against an array with `spec`."""
-    return tuple(
-        None if length == 1 else each
-        for length, each in zip(shape, spec[len(spec) - len(shape) :], strict=True)
-    )
+    trailing = spec[len(spec) - len(shape) :]
+    return tuple(None if length == 1 else each for length, each in zip(shape, trailing, strict=True))
 
 
 def _names(entry: Any) -> tuple[str, ...]:

@@ -28,24 +28,22 @@ class ByteStaging(Staging):
 
     def _copy_row(self, index: Sequence[Index], row: Pointer, pixels: Value, room: Value) -> None:
         plan, layer, block = self._plan, self._plan.layer, self._plan.staged_block
+        if not layer.is_lanewise:
+            index = index[0], index[1] * WORD, *index[2:]
         if layer.is_lanewise and layer.weights:
-            return self._copy_windows(index, row, pixels, room)
-        if layer.is_lanewise:
+            self._copy_windows(index, row, pixels, room)
+        elif layer.is_lanewise:
             for pixel in row.code.range(0, pixels):
                 (row + pixel * block).store(self._load(moved(index, pixel), block).resized(I32))
-            return None
-        index = index[0], index[1] * WORD, *index[2:]
-        if block == 1 and not layer.source.blocks and not self._loads:
+        elif block == 1 and not layer.source.blocks and not self._loads:
             for is_long, size in ((pixels >= plan.lanes, plan.lanes), (pixels < plan.lanes, 1)):
                 with row.code.when(is_long):
                     for start in row.code.blocks(0, pixels, size):
                         (row + start).store(self._interleaved(moved(index, start), size))
-            return None
-        for pixel in row.code.range(0, pixels):
-            (row + pixel * block).store(
-                self._samples(self._load(moved(index, pixel), block * WORD)).view(I32)
-            )
-        return None
+        else:
+            for pixel in row.code.range(0, pixels):
+                words = row + pixel * block
+                words.store(self._samples(self._load(moved(index, pixel), block * WORD)).view(I32))
 
     def _interleaved(self, index: Sequence[Index], pixels: int) -> Value:
         """One word for each of several pixels in a plain layout. The last channel fills spare bytes."""

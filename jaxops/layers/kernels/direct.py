@@ -10,10 +10,10 @@ import numpy as np
 from jaxops.codegen.constants import Constants
 from jaxops.codegen.conversions import convert
 from jaxops.codegen.extrema import larger, smaller
-from jaxops.codegen.function import Index
+from jaxops.codegen.function import Index, Update
 from jaxops.codegen.values import I32, Pointer, Value, minimum, select
 from jaxops.layers.geometry import LANES
-from jaxops.layers.kernels.long_sums import AddTerm, in_loop, sum_in_loop, zero_for
+from jaxops.layers.kernels.long_sums import sum_in_loop, zero_for
 from jaxops.layers.kernels.plan import Plan
 from jaxops.layers.kernels.products import Upcoming, sum_products, weight_vectors
 from jaxops.layers.kernels.tensor import Tensor, unraveled
@@ -102,8 +102,10 @@ def lanewise_tile(
         weight = convert((vector + (row * steps + column) * LANES).load(lanes), samples[0].dtype)
         return [plan.dot.add(sample, weight, total) for sample, total in zip(samples, totals, strict=True)]
 
-    def loop(count: int, step: AddTerm) -> list[Value]:
-        return (in_loop if layer.reduction in _COMBINE else sum_in_loop)(count, starts, step)
+    def loop(count: int, step: Update) -> list[Value]:
+        if layer.reduction in _COMBINE:
+            return code.carry(0, count, starts, step)
+        return sum_in_loop(count, starts, step)
 
     def add_row(row: Index, totals: list[Value]) -> list[Value]:
         if steps > _MAX_UNROLLED_ROW:

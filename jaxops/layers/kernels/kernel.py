@@ -55,11 +55,9 @@ class _Tasks:
         self._staged_box = writer.code.variable(writer.code.constant(-1))
         self._staging, self._winograd = None, None
         if plan.is_staged:
-            loads = (
-                Steps(problem.loads, load_operands, problem.load_shapes, layer.source)
-                if problem.loads
-                else None
-            )
+            loads = None
+            if problem.loads:
+                loads = Steps(problem.loads, load_operands, problem.load_shapes, layer.source)
             staging = ByteStaging if layer.is_integer else Staging
             self._staging = staging(plan, self._source, loads, writer.scratch)
             if plan.winograd:
@@ -136,12 +134,9 @@ class _Tasks:
         if self._staging:
             axes = zip(place, origin, layer.slides, strict=True)
             return self._staging.tensor, [0, *((at - first) * slide.stride for at, first, slide in axes)]
-        return self._source.as_words() if layer.is_integer else self._source, [
-            image,
-            *self._first_taps(place),
-        ]
+        source = self._source.as_words() if layer.is_integer else self._source
+        return source, [image, *self._first_taps(place)]
 
     def _first_taps(self, place: Sequence[Index]) -> list[Index]:
-        return [
-            at * each.stride - each.before for at, each in zip(place, self._plan.layer.slides, strict=True)
-        ]
+        axes = zip(place, self._plan.layer.slides, strict=True)
+        return [at * slide.stride - slide.before for at, slide in axes]

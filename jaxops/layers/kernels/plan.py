@@ -1,7 +1,5 @@
 """Chooses a layer's register tile, and the box of outputs that one task computes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
@@ -23,7 +21,6 @@ from jaxops.runtime.cpu.schedule import processor_count
 from layouts.layout import logical_order
 
 _BOX_BYTES = 192 << 10  # of a box's input, which every group of output channels reads from the second cache
-
 _LANEWISE_BOX_BYTES = 36 << 10  # read once, straight after it is staged
 _WINOGRAD_BOX_BYTES = 600 << 10
 _TASKS_PER_CORE = 6

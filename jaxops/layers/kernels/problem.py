@@ -1,11 +1,9 @@
 """`Problem`: what one layer kernel has to compute."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jaxops.core.post_ops import PostOps
 from jaxops.layers.geometry import Geometry, Shape
@@ -23,31 +21,27 @@ class Problem(NamedTuple):
     load_shapes: tuple[Shape, ...] = ()
 
     @classmethod
-    def of(cls, layer: Geometry, op: Fused, physical_shapes: Sequence[Shape]) -> Problem:
+    def of(cls, layer: Geometry, op: Fused, physical_shapes: Sequence[Shape]) -> Self:
         shapes = op.by_role(physical_shapes)
         operands = tuple(_logical(each, layer.output_shape, layer.target) for each in shapes.operands)
         loaded = tuple(_logical(each, layer.shape, layer.source) for each in shapes.load_operands)
         return cls(layer, op.post_ops, operands, op.loads, loaded)
 
-    def as_one_row(self) -> Problem:
+    def as_one_row(self) -> Self:
         """A pointwise layer does not care where rows end, and one long row fills register tiles best."""
         layer = self.layer
         if not layer.is_pointwise:
             return self
         pixels = list(range(2, len(layer.shape)))
         is_channels_last = all(each.physical_axes[-1] == (1, None) for each in (layer.source, layer.target))
-        for joined in (
-            [[0, *pixels], pixels] if is_channels_last and layer.source.physical_axis(0) == 0 else [pixels]
-        ):
-            if all(_varies_along_all_or_none(each, layer.shape, joined) for each in self._all_operands):
+        can_join_batch = is_channels_last and layer.source.physical_axis(0) == 0
+        operands = *self.operand_shapes, *self.load_shapes
+        for joined in [[0, *pixels], pixels] if can_join_batch else [pixels]:
+            if all(_varies_along_all_or_none(each, layer.shape, joined) for each in operands):
                 return self._joining(joined)
         return self
 
-    @property
-    def _all_operands(self) -> tuple[Shape, ...]:
-        return *self.operand_shapes, *self.load_shapes
-
-    def _joining(self, axes: list[int]) -> Problem:
+    def _joining(self, axes: list[int]) -> Self:
         def flat(shape: Shape) -> Shape:
             row = math.prod(shape[axis] for axis in axes)
             return 1 if 0 in axes else shape[0], shape[1], *[1] * (len(shape) - 3), row

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 from jax.lax import RoundingMethod
 
+from jaxops.codegen.conversions import clamp_to
 from jaxops.codegen.post_op_emitter import emit_post_ops
-from jaxops.codegen.values import F32, I8, I32, U8, Value, intrinsic, maximum, minimum, multiply_add, select
+from jaxops.codegen.values import F32, I8, I32, U8, Value, intrinsic, multiply_add
 from jaxops.core.post_ops import Argument, PostOps, Step
 
 
@@ -25,11 +25,8 @@ def emit_requantizing(post_ops: PostOps, inputs: Sequence[Value]) -> Value:
 
     cast = step_of(post_ops.result, "convert_element_type")
     rounding = step_of(cast.arguments[0], "round") if cast and cast.dtype in (U8, I8) else None
-    if (
-        not rounding
-        or rounding.dtype != F32
-        or RoundingMethod.TO_NEAREST_EVEN not in dict(rounding.params).values()
-    ):
+    method = dict(rounding.params)["rounding_method"] if rounding else None
+    if not rounding or rounding.dtype != F32 or method != RoundingMethod.TO_NEAREST_EVEN:
         return emit_post_ops(post_ops, inputs)
     total = step_of(rounding.arguments[0], "add")
     if total and (product := step_of(total.arguments[0], "mul")):
@@ -37,9 +34,4 @@ def emit_requantizing(post_ops: PostOps, inputs: Sequence[Value]) -> Value:
     else:
         steps = emit(rounding.arguments[0])
     # NaN becomes 0. With the clamp first, rounding and converting are one instruction.
-    limits = np.iinfo(post_ops.dtype)
-    if limits.min:
-        steps = maximum(select(steps.equals(steps), steps, 0), limits.min)
-    else:
-        steps = select(steps > 0, steps, 0)
-    return intrinsic("rint", minimum(steps, limits.max)).cast("fptosi", I32).resized(post_ops.dtype)
+    return intrinsic("rint", clamp_to(steps, post_ops.dtype)).cast("fptosi", I32).resized(post_ops.dtype)

@@ -1,17 +1,16 @@
 """An array in generated code, addressed by logical indices in any layout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jaxops.codegen.function import Index
 from jaxops.codegen.values import F32, I32, I64, U64, Pointer, Value
+from jaxops.core.counts import round_up
 from jaxops.core.post_ops import PostOps
 from jaxops.layers.geometry import WORD, Shape, operand_shape
 from jaxops.layers.kernels.requantizing import emit_requantizing
-from layouts import Layout
+from layouts.layout import Layout, PhysicalAxis
 
 
 class Stride(NamedTuple):
@@ -30,37 +29,24 @@ class Stride(NamedTuple):
         return offset.view(I64) if isinstance(offset, Value) else offset
 
 
-def strides_of(shape: Shape, layout: Layout, physical: Sequence[int]) -> tuple[Stride, ...]:
-    """An axis of length 1 gets stride 0, so that it broadcasts."""
-    steps: dict[tuple[int, int | None], int] = {
-        each: math.prod(physical[number + 1 :]) for number, each in enumerate(layout.physical_axes)
-    }
-    return tuple(
-        Stride(
-            layout.blocks.get(axis, 1), steps[axis, None], steps.get((axis, layout.blocks.get(axis, 1)), 0)
-        )
-        if length > 1
-        else Stride(1, 0)
-        for axis, length in enumerate(shape)
-    )
-
-
 class Tensor(NamedTuple):
     start: Pointer
     strides: tuple[Stride, ...]
     channels: int  # that exist in memory, spare lanes included
 
     @classmethod
-    def of(cls, start: Pointer, shape: Shape, layout: Layout, physical: Sequence[int] = ()) -> Tensor:
+    def of(cls, start: Pointer, shape: Shape, layout: Layout, physical: Sequence[int] = ()) -> Self:
         """`physical` is for an operand, whose axes of length 1 have no spare lanes."""
-        block = layout.blocks.get(1, 1)
-        return cls(
-            start,
-            strides_of(shape, layout, physical or layout.physical_shape(shape)),
-            -(-shape[1] // block) * block,
-        )
+        physical = physical or layout.physical_shape(shape)
+        steps = {each: math.prod(physical[number + 1 :]) for number, each in enumerate(layout.physical_axes)}
+        strides = []
+        for axis, length in enumerate(shape):
+            block = layout.blocks.get(axis, 1)
+            stride = Stride(block, steps[PhysicalAxis(axis)], steps.get(PhysicalAxis(axis, block), 0))
+            strides.append(stride if length > 1 else Stride(1, 0))  # so that an axis of length 1 broadcasts
+        return cls(start, tuple(strides), round_up(shape[1], layout.blocks.get(1, 1)))
 
-    def as_words(self) -> Tensor:
+    def as_words(self) -> "Tensor":
         """8-bit data whose channels lie side by side in fours, with each four as one channel."""
         batch, channel, *others = self.strides
         if channel.block > 1:

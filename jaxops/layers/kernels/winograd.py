@@ -53,19 +53,14 @@ class Winograd:
         staged = self._staged
         self._contrast.measure(staged)
         plan, code, side, block = self._plan, staged.start.code, self._side, self._plan.staged_block
-        for channel in code.range(0, plan.layer.shape[1], block):
-            for top in code.range(0, plan.box[0], side):
-                for left in code.range(0, plan.box[1], side):
-                    corner = staged.at((0, channel, top, left))
-                    offsets = itertools.starmap(staged.pixel_offset, np.ndindex(side + 2, side + 2))
-                    tile = _transform(
-                        winograd_matrices(side)[2], [(corner + each).load(block) for each in offsets]
-                    )
-                    start = (
-                        self._inputs + self._channel.offset(channel) + self._tile_number(top, left) * block
-                    )
-                    for position, vector in enumerate(tile):
-                        (start + position * self._input_stride).store(vector)
+        ranges = (0, plan.layer.shape[1], block), (0, plan.box[0], side), (0, plan.box[1], side)
+        for channel, top, left in code.nested(ranges):
+            corner = staged.at((0, channel, top, left))
+            offsets = itertools.starmap(staged.pixel_offset, np.ndindex(side + 2, side + 2))
+            tile = _transform(winograd_matrices(side)[2], [(corner + each).load(block) for each in offsets])
+            start = self._inputs + self._channel.offset(channel) + self._tile_number(top, left) * block
+            for position, vector in enumerate(tile):
+                (start + position * self._input_stride).store(vector)
 
     def finish_channels(self, results: Results, corner: Sequence[Index]) -> None:
         """Computes and stores one group of channels of the box whose first output is at `corner`."""
@@ -76,15 +71,14 @@ class Winograd:
             for length, start, size in zip(plan.layer.output_shape[2:], (top, left), plan.box, strict=True)
         )
         self._multiply(channel, self._tile_number(height + side - 1, 0))
-        for row in code.range(0, height, side):
-            for column in code.range(0, width, side):
-                wanted = minimum(height - row, side), minimum(width - column, side)
-                first = image, channel, top + row, left + column
-                is_accurate = self._contrast.is_low(row, column, *wanted)
-                with code.when(is_accurate):
-                    self._transform_back(results, first, self._tile_number(row, column), wanted)
-                with code.when(~is_accurate):
-                    self._sum_plainly(results, first, (row, column), wanted)
+        for row, column in code.nested([(0, height, side), (0, width, side)]):
+            wanted = minimum(height - row, side), minimum(width - column, side)
+            first = image, channel, top + row, left + column
+            is_accurate = self._contrast.is_low(row, column, *wanted)
+            with code.when(is_accurate):
+                self._transform_back(results, first, self._tile_number(row, column), wanted)
+            with code.when(~is_accurate):
+                self._sum_plainly(results, first, (row, column), wanted)
 
     def _transform_back(
         self, results: Results, first: Sequence[Index], tile: Index, wanted: Sequence[Value]
@@ -103,17 +97,12 @@ class Winograd:
         code, (image, channel, top, left) = self._inputs.code, first
         pixels = power_of_two_within(min(self._plan.pixels[1], self._side))
         plan = replace(self._plan, pixels=(1, pixels))
-        for row in code.range(0, wanted[0]):
-            for column in code.range(0, wanted[1], pixels):
-                first_tap = 0, in_box[0] + row, in_box[1] + column
-                sums = dense_tile(
-                    plan, self._constants, self._staged, first_tap, self._plain_weights, channel, 0
-                )
-                corner, columns = (
-                    (image, channel, top + row, left + column),
-                    minimum(wanted[1] - column, pixels),
-                )
-                results.store_tile(corner, sums, (1, pixels, plan.vectors), (1, columns))
+        for row, column in code.nested([(0, wanted[0]), (0, wanted[1], pixels)]):
+            first_tap = 0, in_box[0] + row, in_box[1] + column
+            sums = dense_tile(plan, self._constants, self._staged, first_tap, self._plain_weights, channel, 0)
+            corner = image, channel, top + row, left + column
+            columns = minimum(wanted[1] - column, pixels)
+            results.store_tile(corner, sums, (1, pixels, plan.vectors), (1, columns))
 
     def _multiply(self, channel: Index, tiles: Value) -> None:
         plan, code, lanes, block = self._plan, tiles.code, self._plan.lanes, self._plan.staged_block
@@ -130,9 +119,8 @@ class Winograd:
                 ]
                 inputs = self._inputs + (position * self._input_stride + tile * block)
                 products = self._products + (position * self._product_stride + tile * plan.vectors * lanes)
-                for number, total in enumerate(
-                    sum_products(inputs, pixels, offsets, channels, weights, lanes, upcoming, plan.dot)
-                ):
+                sums = sum_products(inputs, pixels, offsets, channels, weights, lanes, upcoming, plan.dot)
+                for number, total in enumerate(sums):
                     (products + number * lanes).store(total)
 
     def _tile_number(self, row: Index, column: Index) -> Index:
@@ -147,9 +135,8 @@ def _transform(matrix: np.ndarray, square: Sequence[Value]) -> list[Value]:
 
 
 def _dot(factors: np.ndarray, vectors: Sequence[Value]) -> Value:
-    terms = sorted(
-        (pair for pair in zip(factors, vectors, strict=True) if pair[0]), key=lambda pair: pair[0] != 1
-    )
+    terms = [(factor, vector) for factor, vector in zip(factors, vectors, strict=True) if factor]
+    terms.sort(key=lambda term: term[0] != 1)
     total = terms[0][1] * terms[0][0]
     for factor, vector in terms[1:]:
         total = multiply_add(vector, factor, total)

@@ -65,6 +65,5 @@ def call(keep: Keep, kernel: Kernel, result: jax.ShapeDtypeStruct, *inputs: jax.
     scratch = jax.ShapeDtypeStruct((kernel.schedule.workers, kernel.schedule.scratch_bytes), np.uint8)
     code = kernel.source, kernel.target.machine
     load = functools.partial(compiler.Library, *code, "kernel")
-    return _TARGET.call(
-        keep, compiler.fingerprint(*code), load, (result, scratch), kernel.constants, *inputs
-    )[0]
+    key = compiler.fingerprint(*code)
+    return _TARGET.call(keep, key, load, (result, scratch), kernel.constants, *inputs)[0]

@@ -20,7 +20,7 @@ from jaxops.codegen import atomics
 from jaxops.codegen.function import Function
 from jaxops.codegen.values import I32, I64, Pointer, Value, maximum, minimum
 from jaxops.runtime.cpu.schedule import Schedule
-from jaxops.runtime.ffi_layout import MAX_BUFFERS, Record, buffer_address, call_api
+from jaxops.runtime.ffi_layout import MAX_BUFFERS, Frame, Record, call_api
 
 _MAX_SHARES = 32
 _HUGE_PAGE = 2 << 20
@@ -28,7 +28,6 @@ _STRAGGLER_NANOSECONDS = 300_000  # how long a thread waits for tasks that other
 _LINGER_NANOSECONDS = 30_000
 _MAILBOXES, _MAILBOX_SPACING = 256, 8
 _NOBODY, _WAITING = 0, 1  # in a mailbox; anything else is the address of a job
-
 
 _SCHEDULE = np.dtype([(name, I64) for name in Schedule._fields])
 _JOB_FIELDS = "api future kernel constants scratch scratch_bytes tasks workers owners joined finished is_done"
@@ -41,20 +40,20 @@ _JOB = np.dtype(
 )
 
 
-def emit_dispatch(frame: Record, kernel: Value) -> None:
+def emit_dispatch(frame: Frame, kernel: Value) -> None:
     """Writes the body of the FFI handler, and the functions that it shares with its helpers."""
-    code, module = frame.start.code, frame.start.code.module
+    code, module = frame.code, frame.code.module
     mailboxes = f"[{_MAILBOXES * _MAILBOX_SPACING} x i64] zeroinitializer, align 64"
     module.declarations["mailboxes"] = f"@mailboxes = internal global {mailboxes}"
     _emit_work(module.function("work", None, I64))
     _emit_help(module.function("help", None))
 
-    api, constants, scratch = frame["api"], buffer_address(frame, "args", 0), buffer_address(frame, "rets", 1)
+    api, constants, scratch = frame["api"], frame.buffer_address("args", 0), frame.buffer_address("rets", 1)
     schedule, job = Record(constants, _SCHEDULE), Record.on_stack(code, _JOB)
     job.update(api=api, kernel=kernel, constants=constants, scratch=scratch)
-    job.field("buffers")[0] = result = buffer_address(frame, "rets", 0)
+    job.field("buffers")[0] = result = frame.buffer_address("rets", 0)
     for index in code.range(1, frame["args"]["size"]):
-        job.field("buffers")[index] = buffer_address(frame, "args", index)
+        job.field("buffers")[index] = frame.buffer_address("args", index)
     _advise_huge_pages(result, schedule["result_bytes"])
 
     with code.when(schedule["workers"] > 1):
@@ -70,9 +69,9 @@ def emit_dispatch(frame: Record, kernel: Value) -> None:
     _run(job, job["scratch"], code.constant(0), schedule["tasks"])
 
 
-def _share_job(frame: Record, template: Record) -> None:
+def _share_job(frame: Frame, template: Record) -> None:
     """Runs the job with helpers and returns from the handler, unless there is no memory to share it in."""
-    code, api, size = frame.start.code, frame["api"], frame.start.code.constant(_JOB.itemsize)
+    code, api, size = frame.code, frame["api"], frame.code.constant(_JOB.itemsize)
     job = Record(code.call("malloc", size, like=frame.start), _JOB)
     with code.when(job.start.address().differs(0)):
         error, created = call_api(api, "Future_Create")
@@ -107,11 +106,8 @@ def _emit_help(code: Function) -> None:
 
         lingers = atomics.replace(mailbox, _NOBODY, _WAITING)
         with code.when(lingers):
-            _wait(
-                code,
-                _STRAGGLER_NANOSECONDS,
-                lambda: has_mail() | atomics.load(job.field("is_done")).differs(0),
-            )
+            is_done = job.field("is_done")
+            _wait(code, _STRAGGLER_NANOSECONDS, lambda: has_mail() | atomics.load(is_done).differs(0))
             _wait(code, _LINGER_NANOSECONDS, has_mail)
         _release(job)
         go_on(lingers)
@@ -143,14 +139,14 @@ def _emit_work(code: Function) -> None:
 
 
 def _run(job: Record, scratch: Value, first: Value, stop: Value) -> None:
-    code = job.start.code
+    code = job.code
     constants, memory = code.pointer(job["constants"]), code.pointer(scratch)
     code.call(code.pointer(job["kernel"]), job.field("buffers"), constants, memory, first, stop)
 
 
 def _release(job: Record) -> None:
-    with job.start.code.when(atomics.add(job.field("owners"), -1).equals(1)):
-        job.start.code.call("free", job.start)
+    with job.code.when(atomics.add(job.field("owners"), -1).equals(1)):
+        job.code.call("free", job.start)
 
 
 def _mailbox(worker: Value) -> Pointer:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops.codegen.compiler import Machine
 from jaxops.codegen.function import Function, Module
-from jaxops.codegen.values import I32, U8, U16, Pointer, Value, unsigned
+from jaxops.codegen.values import I32, U8, U16, Pointer, Value
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest load or store, and the alignment of every buffer
@@ -99,7 +99,7 @@ class KernelWriter:
 
     def as_narrow_register(self, x: Value) -> Value:
         """Asked to store the low bits of a float's register, NVIDIA's assembler converts the float."""
-        bits = x.view(unsigned(x.dtype.itemsize))
+        bits = x.as_unsigned()
         call = f'call i16 asm "mov.b16 $0, $1;", "=h,h"({bits.resized(U16)}) nounwind memory(none)'
         return x.derive(call, U16).resized(bits.dtype).view(x.dtype)
 

@@ -46,18 +46,9 @@ class Library:
         options = (ctypes.c_int * 2)(_JIT_ERROR_LOG, _JIT_ERROR_LOG_BYTES)
         values = (ctypes.c_void_p * 2)(ctypes.addressof(log), len(log))
         self._jit_options = options, values, log  # the driver compiles again for a context that is made later
+        jit, no_library_options = (options, values, len(options)), (None, None, 0)
         try:
-            _call(
-                "cuLibraryLoadData",
-                ctypes.byref(self._handle),
-                ptx.encode(),
-                options,
-                values,
-                2,
-                None,
-                None,
-                0,
-            )
+            _call("cuLibraryLoadData", ctypes.byref(self._handle), ptx.encode(), *jit, *no_library_options)
             _call("cuLibraryGetKernel", ctypes.byref(kernel), self._handle, b"kernel")
             _load_on_active_devices(kernel)
         except DriverError as error:

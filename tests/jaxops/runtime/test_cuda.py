@@ -122,7 +122,7 @@ def struct(layout, **fields):
 def call_handler(stream, tables, result, x):
     """Calls as XLA does, and returns the message of the error that the handler made, if any."""
     code = Module().function("handler", None, returns="i64")
-    calls.emit_launch(ffi_layout.Record(code.parameters[0], ffi_layout.CALL_FRAME), code.constant(KERNEL))
+    calls.emit_launch(ffi_layout.Frame(code.parameters[0], ffi_layout.CALL_FRAME), code.constant(KERNEL))
     (handler,) = compiler.load(str(code.module), compiler.host_machine(), "handler")
     messages = []
 

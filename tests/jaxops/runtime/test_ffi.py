@@ -115,8 +115,8 @@ def test_handlers_tell_xla_the_version_that_they_were_written_for(monkeypatch):
     newer = header_with(r"XLA_FFI_API_MINOR \d+", "XLA_FFI_API_MINOR 99")
     monkeypatch.setattr(ffi_layout, "header", lambda: newer)
     code = Module().function("handler", None, returns="i64")
-    frame = ffi_layout.Record(code.parameters[0], ffi_layout.CALL_FRAME)
-    ffi_layout.answer_metadata_query(frame, 0, code.stack(I64, 1))
+    frame = ffi_layout.Frame(code.parameters[0], ffi_layout.CALL_FRAME)
+    frame.answer_metadata_query(0, code.stack(I64, 1))
     (handler,) = compiler.load(str(code.module), compiler.host_machine(), "handler")
     frame, query, metadata = (
         np.zeros(1, each) for each in (ffi_layout.CALL_FRAME, ffi_layout.METADATA_QUERY, ffi_layout.METADATA)
