@@ -166,7 +166,7 @@ def test_a_storm_of_interrupts_leaves_no_lock_held(tmp_path):
     """Real signals also land inside the standard library, while a thread starts or is waited for."""
     script = """
         import random, signal, jaxops, numpy
-        from jaxops.kernels.interrupts import uninterrupted
+        from jaxops.codegen.interrupts import uninterrupted
 
         def interrupt(*_):
             raise KeyboardInterrupt

@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import ctypes, mmap
-from jaxops.kernels import compiler
+from jaxops.codegen import compiler
 
 source = '''
 @table = internal constant [2 x i64] [i64 5, i64 7]
