@@ -133,9 +133,14 @@ def interrupted(function, step):
 
     def interrupt(frame, event, _):
         caller = frame.f_back if event == "call" else frame
-        is_ours = "jaxops/kernels" in caller.f_code.co_filename and caller.f_code.co_filename.endswith(
-            ("/cache.py", "/compiler.py", "/slots.py", "/ffi_target.py", "/interrupts.py")
+        files = (
+            "runtime/cache",
+            "runtime/slots",
+            "runtime/ffi_target",
+            "codegen/compiler",
+            "codegen/interrupts",
         )
+        is_ours = caller.f_code.co_filename.endswith(tuple(f"jaxops/{each}.py" for each in files))
         is_ours &= frame.f_code.co_name not in ("__del__", "remove")
         if is_ours and event in ("call", "c_return") and next(calls) == step:
             raise KeyboardInterrupt

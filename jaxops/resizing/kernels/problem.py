@@ -52,8 +52,8 @@ class Problem:
             for start in range(0, len(each), _MAX_PASSES)
         ] or [()]
         whole = cls(shape, input_dtype, (*passes, *pads), accumulator, resampling.dtype, post_ops)
-        first, *others = replace(whole, operand_shapes=tuple(operand_shapes)).split(groups)
-        return [replace(first, zero_point=resampling.zero_point, gain=resampling.gain), *others]
+        whole = replace(whole, zero_point=resampling.zero_point, gain=resampling.gain)
+        return replace(whole, operand_shapes=tuple(operand_shapes)).split(groups)
 
     def split(self, groups: Sequence[tuple[TabledPass, ...]]) -> list[Problem]:
         """One problem for each group of passes. Operands have to be broadcast to the last one's shapes."""
@@ -62,8 +62,9 @@ class Problem:
         for group in groups[:-1]:
             parts.append(Problem(shape, dtype, group, self.accumulator, between, PostOps((between,))))
             shape, dtype = parts[-1].output_shape, between
-        last = replace(self, shape=shape, input_dtype=dtype, passes=groups[-1])
-        return [*parts, replace(last, operand_shapes=tuple(map(last._operand_shape, self.operand_shapes)))]
+        last = replace(self, shape=shape, input_dtype=dtype, passes=groups[-1], zero_point=0, gain=1)
+        parts.append(replace(last, operand_shapes=tuple(map(last._operand_shape, self.operand_shapes))))
+        return [replace(parts[0], zero_point=self.zero_point, gain=self.gain), *parts[1:]]
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Every pipeline that the planner could choose: emulated between guard pages, and on any real GPU."""
 
 import mmap
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from tests.jaxops.resizing.kernels.cuda.emulator import HOPPER, Emulation, emula
 from tests.jaxops.resizing.kernels.problems import (
     exact_result,
     loading_problem,
+    post_ops_of,
     problem_for,
     ragged_resampling,
     resize_problem,
@@ -234,3 +236,15 @@ def test_offsets_past_32_bits(rng, channels):
     blocks = range(plan.launch.blocks - np.prod(plan.tiles[1:], dtype=int), plan.launch.blocks)
     Emulation(plan).run(result.ctypes.data, [x.ctypes.data], blocks, forward=True)
     oracle.assert_rounded(result[-1], oracle.resize(x[-1], size, (0, 1)))
+
+
+@each_runner
+def test_only_the_first_of_several_launches_shifts_and_scales(run):
+    x = np.full((900, 800, 1), 100, "uint8")
+    problem = resize_problem(x, (7, 3), (0, 1), "lanczos3")
+    floats = {"dtype": np.dtype("float32"), "post_ops": post_ops_of(lambda y: y, "float32")}
+    plans = launches(replace(problem, zero_point=77, gain=0.5, **floats), HOPPER)
+    assert len(plans) > 2
+    for plan in plans:
+        x = run(plan, x)
+    np.testing.assert_allclose(x, 11.5, rtol=1e-5)
