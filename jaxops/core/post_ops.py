@@ -24,7 +24,7 @@ ELEMENTWISE = frozenset(
 )
 # These change only how JAX types or differentiates a value.
 _TRANSPARENT = frozenset({"copy", "name", "pvary", "stop_gradient"})
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLS = {"jit": "jaxpr", **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "eval_jaxpr"), "call_jaxpr")}
 _CHEAP = frozenset({"add", "sub", "mul", "div", "max", "min", "round", "convert_element_type"})
 _SHAPED_PARAMS = frozenset({"sharding", "out_sharding"})
 

@@ -98,14 +98,14 @@ def test_as_a_decorator():
             """Its docstring."""
             return block(x)
 
-        @optimize(rules=DEFAULT_RULES.without("Fold-Batch-Norm"))
+        @optimize(rules=DEFAULT_RULES.without("Fuse-Scale"))
         def second(self, x):
             return block(x)
 
     assert (Model.first.__name__, Model.first.__doc__) == ("first", "Its docstring.")
     assert_close(Model().first(X), Model().second(X))
-    assert "fold-batch-norm" in applied(explain(Model().first, X))
-    assert "fold-batch-norm" not in applied(explain(Model().second, X))
+    assert "fuse-scale" in applied(explain(Model().first, X))
+    assert "fuse-scale" not in applied(explain(Model().second, X))
 
 
 def test_weak_types_are_kept():
