@@ -10,7 +10,8 @@ import numpy as np
 import jaxops
 import layouts
 from fusion_rules import optimize
-from fusion_rules.graph.equations import nested_equations
+from fusion_rules.graph.equations import name_of, nested_equations
+from fusion_rules.graph.primitives import RESIZES
 from jaxops import conventions
 from jaxops.codegen.targets import host_target
 from jaxops.core.casting import is_float
@@ -21,6 +22,7 @@ from jaxops.resizing.kernels.cuda.moves import is_usable, moves
 from jaxops.resizing.kernels.cuda.planner import first_plans
 from jaxops.resizing.kernels.problem import Problem
 from jaxops.resizing.primitive import apply_resampling
+from jaxops.runtime.op import op_of
 from tests.differential.chains import ExactChain
 from tests.jaxops.resizing import oracle
 from tests.jaxops.resizing.kernels.cuda.emulator import HOPPER, TURING, emulate
@@ -187,7 +189,8 @@ def _any_call(draw, elements):
 
 def _resamplings(function, x):
     equations = nested_equations(jax.make_jaxpr(function)(x).jaxpr)
-    return [(eqn.invars[0].aval, eqn.params["resampling"]) for eqn in equations if "resampling" in eqn.params]
+    resizes = [eqn for eqn in equations if name_of(eqn) in RESIZES]
+    return [(eqn.invars[0].aval, op_of(eqn).anchor.resampling) for eqn in resizes]
 
 
 def _post_ops(draw, shape):

@@ -2,7 +2,7 @@
 
 The oracle runs each program several times in float64, with a rounding error added wherever an op cannot be
 exact. An element that never moves must come out to the bit, and any other within its own spread.
-Elements that plain `jax.jit` gets wrong itself, as by an overflow, are not judged.
+Elements that plain JAX gets wrong itself, jitted or op by op, as by an overflow, are not judged.
 """
 
 import os
@@ -212,7 +212,13 @@ def oracle_runs(seed, dtype, x, q):
 
 def is_right(actual, runs, spreads):
     eps = 0 if actual.dtype == bool else float(jnp.finfo(actual.dtype).eps)
-    actual, low, high = np.asarray(actual, float), runs.min(axis=0), runs.max(axis=0)
+    # Within its spread of the largest float, a result may overflow.
+    overflow = np.inf if actual.dtype == bool else float(jnp.finfo(actual.dtype).max) * (1 + eps)
+    actual, low, high = (
+        np.asarray(actual, float).clip(-overflow, overflow),
+        runs.min(axis=0),
+        runs.max(axis=0),
+    )
     with np.errstate(invalid="ignore"):
         margin = spreads * (high - low + np.where(high > low, 4 * eps * abs(high), 0))
     keeps_sign = (np.signbit(runs) == np.signbit(actual)).any(axis=0)
@@ -227,8 +233,11 @@ def test_a_random_program_on_hard_data(seed):
     runs, plain = oracle_runs(seed, dtype, *args), jax.tree.leaves(jax.jit(program)(*args))
     for rules in (DEFAULT_RULES, DEFAULT_RULES.without("choose-layout")):
         optimized = optimize(program, rules=rules)
-        for ours, theirs, each in zip(jax.tree.leaves(jax.jit(optimized)(*args)), plain, runs, strict=True):
+        for index, ours in enumerate(jax.tree.leaves(jax.jit(optimized)(*args))):
+            theirs, each = plain[index], runs[index]
             wrong = is_right(theirs, each, 1) & ~is_right(ours, each, 3)
+            if wrong.any():  # On some processors, jit skips a rounding to float16 that would overflow.
+                wrong &= is_right(jax.tree.leaves(program(*args))[index], each, 1)
             assert not wrong.any(), (
                 f"{wrong.sum()} of {wrong.size} in {dtype}, such as {np.asarray(ours)[wrong][0]} for "
                 f"{np.asarray(theirs)[wrong][0]} at {np.argwhere(wrong)[0]}\n{explain(optimized, *args)}"
