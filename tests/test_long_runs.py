@@ -174,16 +174,22 @@ def test_a_storm_of_interrupts_leaves_no_lock_held(tmp_path):
         from jaxops.codegen.interrupts import uninterrupted
 
         def interrupt(*_):
-            raise KeyboardInterrupt
+            # A signal that another thread takes can arrive late, outside the try block.
+            global is_expected
+            if is_expected:
+                is_expected = False
+                raise KeyboardInterrupt
 
         signal.signal(signal.SIGALRM, interrupt)
         for _ in range(10_000):
             try:
+                is_expected = True
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 2e-4))
                 uninterrupted(int)()
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                is_expected = False
             except KeyboardInterrupt:
                 pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
         print(*jaxops.resize(numpy.uint8([0, 4]), 4))
     """
     assert run_script(tmp_path, script) == ["0", "1", "3", "4"]
