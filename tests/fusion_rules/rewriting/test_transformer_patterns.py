@@ -1,15 +1,14 @@
 """Norms, softmax and attention, each as one pattern for the spellings of Flax, Equinox and jax.nn."""
 
-import equinox as eqx
-import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from fusion_rules import constant, either, maybe, op, reduced, rule, through_views
 from tests.fusion_rules.checks import applied, check, floats, primitives
+
+eqx, linen, nnx = map(pytest.importorskip, ("equinox", "flax.linen", "flax.nnx"))
 
 X = floats(4, 4, 4)  # With equal lengths, no shape gives a wrong axis away.
 
