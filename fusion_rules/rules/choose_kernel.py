@@ -54,7 +54,8 @@ def _reorder_after(node: Node) -> Node | None:
     """A reorder that only elementwise ops separate from this one. XLA can then often do without both."""
     following = node.output.only_user if node.name == "reorder" else None
     while following and following.post_ops:
-        following = next((each for each in following.output.users if len(following.output.users) == 1), None)
+        users = list(following.output.users)
+        following = users[0] if len(users) == 1 else None
     return following if following and following.name == "reorder" else None
 
 

@@ -4,12 +4,23 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import pytest
 
 from jaxops.core.post_ops import PostOps
 from jaxops.resizing.kernels.problem import Problem
-from jaxops.resizing.resampling import Pass, Resampling
+from jaxops.resizing.resampling import Pass, Resampling, Rounding
 from jaxops.resizing.resize import plan_resize
 from jaxops.resizing.taps import Sampling, TapTable
+
+each_kind_of_sum = pytest.mark.parametrize(
+    ("dtype", "taps", "accumulator", "rounding"),
+    [
+        ("float32", 3, np.float32, None),
+        ("int16", 1, None, None),
+        ("uint8", 4, np.int32, Rounding(1, np.dtype(np.uint8))),
+        ("uint32", 2, np.float64, Rounding(0, np.dtype(np.uint32))),
+    ],
+)
 
 
 def post_ops_of(function, *dtypes):

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from jaxops.codegen.targets import host_target, host_targets
 from jaxops.resizing.kernels.cpu.kernel import resize_kernel, write_kernel
 from jaxops.resizing.kernels.cpu.plan import candidate_plans, smaller_tiles
-from jaxops.resizing.resampling import Pass, Resampling, Rounding
+from jaxops.resizing.resampling import Pass, Resampling
 from jaxops.resizing.taps import Sampling, TapTable
 from tests.jaxops.resizing import oracle
 from tests.jaxops.resizing.kernels.problems import (
+    each_kind_of_sum,
     exact_result,
     loading_problem,
     problem_for,
@@ -57,15 +58,7 @@ def test_every_pipeline(rng, target, shape, size, dtype, mode):
 
 
 @each_target
-@pytest.mark.parametrize(
-    ("dtype", "taps", "accumulator", "rounding"),
-    [
-        ("float32", 3, np.float32, None),
-        ("int16", 1, None, None),
-        ("uint8", 4, np.int32, Rounding(1, np.dtype(np.uint8))),
-        ("uint32", 2, np.float64, Rounding(0, np.dtype(np.uint32))),
-    ],
-)
+@each_kind_of_sum
 def test_every_pipeline_on_a_ragged_table(rng, target, dtype, taps, accumulator, rounding):
     x = with_holes(oracle.noise(rng, (20, 50, 2), dtype))
     check_every_pipeline(

@@ -19,6 +19,7 @@ from jaxops.runtime.cuda import calls, driver
 from tests.jaxops.resizing import oracle
 from tests.jaxops.resizing.kernels.cuda.emulator import HOPPER, Emulation, emulate
 from tests.jaxops.resizing.kernels.problems import (
+    each_kind_of_sum,
     exact_result,
     loading_problem,
     post_ops_of,
@@ -93,15 +94,7 @@ def test_every_pipeline_on_a_volume(run):
 
 @each_runner
 @pytest.mark.parametrize("sizes", [{1: 90, 0: 19}, {0: 19, 1: 90}])
-@pytest.mark.parametrize(
-    ("dtype", "taps", "accumulator", "rounding"),
-    [
-        ("float32", 3, np.float32, None),
-        ("int16", 1, None, None),
-        ("uint8", 4, np.int32, Rounding(1, np.dtype(np.uint8))),
-        ("uint32", 2, np.float64, Rounding(0, np.dtype(np.uint32))),
-    ],
-)
+@each_kind_of_sum
 def test_every_pipeline_on_a_ragged_table(run, sizes, dtype, taps, accumulator, rounding):
     x = noise_with_holes((20, 50, 2), dtype)
     check_every_pipeline(run, problem_for(x, ragged_resampling(x, sizes, taps, accumulator, rounding)), x)
